@@ -1,0 +1,1 @@
+"""Small asyncio tools that several layers share."""

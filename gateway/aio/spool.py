@@ -1,0 +1,62 @@
+"""A body that stays in memory while it is small, and moves to disk when it is not."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from typing import IO
+
+# Nearly all API bodies fit, and ten thousand of them still fit in memory.
+IN_MEMORY = 128 * 1024
+
+
+class Spool:
+    """One writer and any number of readers. The file has no name, and goes with the last reference."""
+
+    __slots__ = ("__weakref__", "data", "file", "size")
+
+    def __init__(self, data: bytes = b"") -> None:
+        self.data: bytes | bytearray = data  # the whole body, unless there is a file
+        self.file: IO[bytes] | None = None
+        self.size = len(data)
+
+    async def append(self, chunk: bytes) -> None:
+        """Raises OSError if the disk is full, and then holds what it held before."""
+        if self.file is None and self.size + len(chunk) <= IN_MEMORY:
+            if isinstance(self.data, bytes):
+                self.data = bytearray(self.data)
+            self.data += chunk
+        else:
+            self.file = await asyncio.to_thread(self._write, chunk)
+            self.data = b""
+        self.size += len(chunk)
+
+    def _write(self, chunk: bytes) -> IO[bytes]:
+        file = self.file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        rest = memoryview(chunk if self.file else bytes(self.data) + chunk)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            if not self.file:
+                file.close()
+            raise
+        return file
+
+    async def read(self, offset: int = 0, limit: int | None = None) -> bytes:
+        count = self.size - offset if limit is None else min(limit, self.size - offset)
+        if self.file is None:
+            return bytes(self.data[offset : offset + count])
+        return await asyncio.to_thread(self._pread, self.file, count, offset)
+
+    def _pread(self, file: IO[bytes], count: int, offset: int) -> bytes:
+        # A method, so that the thread keeps the spool, and with it the descriptor, alive.
+        return os.pread(file.fileno(), count, offset)
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        for offset in range(0, self.size, IN_MEMORY):
+            yield await self.read(offset, IN_MEMORY)
+
+    def __del__(self) -> None:
+        if self.file is not None:
+            self.file.close()

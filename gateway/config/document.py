@@ -1,0 +1,137 @@
+"""A YAML file as plain data that remembers where each setting came from."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
+
+from gateway.core.text import printable
+
+Place = tuple[str | int, ...]
+
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\})?")
+
+
+class ConfigError(Exception):
+    def __init__(self, mistakes: list[str]) -> None:
+        super().__init__("\n".join(mistakes))
+        self.mistakes = mistakes
+
+
+class Document:
+    """Scalars stay text, so that YAML's guesses can't turn `off` into false or a token into a number."""
+
+    def __init__(self, file: Path | None, environment: Mapping[str, str]) -> None:
+        self.data: dict[str, Any] = {}
+        self._file = file
+        self._environment = environment
+        self._origins: dict[Place, int | str] = {}  # a line, or the name of a variable or flag
+        self._mistakes: dict[Place, tuple[int, str]] = {}
+        if file:
+            self._read(file)
+
+    def override(self, place: tuple[str, ...], value: str, origin: str) -> None:
+        section = self.data
+        for name in place[:-1]:
+            if name == "upstream" and isinstance(section.get(name), str):
+                section[name] = {"url": section[name]}
+            if section.get(name) is None:
+                section[name] = {}
+            section = section[name]
+            if not isinstance(section, dict):
+                return  # a mistake, which validation names
+        section[place[-1]] = value
+        self._origins = {other: line for other, line in self._origins.items() if other[: len(place)] != place}
+        self._origins[place] = origin
+        for replaced in (place, place[:-1]) if place[-1] == "url" else (place,):
+            self._mistakes.pop(replaced, None)  # such as an unset variable, which no longer matters
+
+    def complain(self, place: Place, message: str, line: int | None = None) -> None:
+        """Notes a mistake, unless the setting has one already."""
+        if place in self._mistakes or (place[-1:] == ("url",) and place[:-1] in self._mistakes):
+            return
+        known = (place[:length] for length in range(len(place), 0, -1) if place[:length] in self._origins)
+        origin = line or self._origins.get(next(known, ()), 0)
+        name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+        if isinstance(origin, str):
+            where, origin = origin, 0
+        else:
+            where = f"{self._file}:{origin}" if origin else str(self._file or "")
+        self._mistakes[place] = origin, printable(": ".join(part for part in (where, name, message) if part))
+
+    def keep_mistakes_under(self, section: str) -> None:
+        self._mistakes = {place: mistake for place, mistake in self._mistakes.items() if place[:1] == (section,)}
+
+    def raise_mistakes(self) -> None:
+        if self._mistakes:
+            raise ConfigError([message for _, message in sorted(self._mistakes.values())])
+
+    def _read(self, file: Path) -> None:
+        try:
+            root = YAML(typ="safe", pure=True).compose(file.read_bytes())
+            data = None if root is None else self._plain(root, ())
+        except OSError as error:
+            self.complain((), f"can't read the file: {error.strerror}")
+        except ReaderError as error:
+            self.complain((), f"is not UTF-8 text (position {error.position}: {error.reason}); save it as UTF-8")
+        except MarkedYAMLError as error:
+            hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+            problem = ", ".join(filter(None, (error.context, error.problem)))
+            self.complain(
+                (), f"is not valid YAML: {problem}{hint}", (error.problem_mark or error.context_mark).line + 1
+            )
+        except (YAMLError, AssertionError) as error:
+            self.complain((), f"is not valid YAML: {error}")
+        except RecursionError:
+            self.complain((), "nests too deep, or has an anchor that holds itself")
+        else:
+            if data is None or isinstance(data, dict):
+                self.data = data or {}
+                return
+            self.complain((), "must hold settings, one a line, as in 'upstream: http://127.0.0.1:3000'")
+        self.raise_mistakes()
+
+    def _plain(self, node: Node, place: Place) -> Any:
+        if not str(node.tag).startswith("tag:yaml.org,2002:"):
+            self.complain(place, "YAML reads a leading '!' as a tag: put the value in quotes")
+        if isinstance(node, MappingNode):
+            return self._mapping(node, place)
+        if isinstance(node, SequenceNode):
+            self._origins.update({(*place, index): item.start_mark.line + 1 for index, item in enumerate(node.value)})
+            return [self._plain(item, (*place, index)) for index, item in enumerate(node.value)]
+        if str(node.tag).endswith(":null"):
+            return None
+        return _VARIABLE.sub(lambda match: self._variable(match, place), node.value)
+
+    def _mapping(self, node: MappingNode, place: Place) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            name, line = key.value if isinstance(key, ScalarNode) else "?", key.start_mark.line + 1
+            sources = value.value if isinstance(value, SequenceNode) else [value]
+            if name == "<<" and all(isinstance(source, MappingNode) for source in sources):
+                for source in reversed(sources):
+                    merged |= self._mapping(source, place)
+            elif name in own:
+                self.complain((*place, name), f"is set twice, here and on line {self._origins[*place, name]}", line)
+            else:
+                self._origins[*place, name] = line
+                own[name] = self._plain(value, (*place, name))
+        return merged | own
+
+    def _variable(self, match: re.Match[str], place: Place) -> str:
+        name, default = match.groups()
+        if match[0] == "$${":
+            return "${"
+        if name is None:
+            self.complain(place, "write a variable as ${NAME} or ${NAME:-default}, and a plain '${' as '$${'")
+        elif default is not None:
+            return self._environment.get(name) or default
+        elif name not in self._environment:
+            self.complain(place, f"the environment variable {name} is not set")
+        return self._environment.get(name or "", "")

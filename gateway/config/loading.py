@@ -1,0 +1,150 @@
+"""From a file, variables and flags to checked settings, or to every mistake in them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config import routing
+from gateway.config.document import Document, Place
+from gateway.config.rule_schema import FirstOf, Ignore, Jwt, JwtCaller, RuleSettings
+from gateway.config.schema import (
+    AdminSettings,
+    Limits,
+    RouteSettings,
+    Settings,
+    StoreSettings,
+    TlsSettings,
+    UpstreamSettings,
+)
+from gateway.config.values import suggest
+
+M = TypeVar("M", bound=BaseModel)
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    "upstream": UpstreamSettings, "tls": TlsSettings, "limits": Limits, "admin": AdminSettings,
+    "store": StoreSettings, "defaults": RuleSettings,
+}  # fmt: skip
+_NESTED: dict[str, type[BaseModel]] = {
+    **SECTIONS, "routes": RouteSettings, "key": FirstOf, "caller": JwtCaller, "jwt": Jwt, "fingerprint": Ignore,
+}  # fmt: skip
+
+VARIABLES: dict[str, tuple[str, ...]] = {
+    "ONCEGATE_UPSTREAM": ("upstream", "url"),
+    "ONCEGATE_STORE": ("store", "url"),
+    **{f"ONCEGATE_{name.upper()}": (name,) for name in ("listen", "workers", "trusted_proxies")},
+    **{
+        f"ONCEGATE_{section}_{name}".upper(): (section, name)
+        for section, model in SECTIONS.items()
+        for name in model.model_fields
+    },
+}
+_FLAGS = {
+    "--upstream": ("upstream", "url"),
+    "--listen": ("listen",),
+    "--admin-listen": ("admin", "listen"),
+    "--store": ("store", "url"),
+    "--workers": ("workers",),
+    "--allow-volatile-store": ("store", "allow_volatile"),
+    "--namespace": ("store", "namespace"),
+}
+_WORDING = {
+    "missing": "is required",
+    "too_short": "is empty",
+    "list_type": "must be a list, with '- ' before each item",
+    "model_type": "must hold settings, as indented 'name: value' lines",
+}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Flags beat variables, which beat the file."""
+
+    file: Path | None = None
+    flags: Mapping[str, str | None] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+
+    def load(self) -> Settings:
+        document = self._document()
+        if "upstream" not in document.data:
+            document.complain(
+                ("upstream",), "is required: pass --upstream http://127.0.0.1:3000, or set it in the file"
+            )
+        settings = self._validate(document, Settings, document.data, ())
+        self._check_routes(document, settings)
+        document.raise_mistakes()
+        assert settings
+        return settings
+
+    def load_store(self) -> StoreSettings:
+        """The store alone, so that the key commands need none of the other secrets and files."""
+        document = self._document()
+        document.keep_mistakes_under("store")
+        for name in document.data.keys() - Settings.model_fields.keys():
+            document.complain((name,), _unknown((name,)))
+        settings = self._validate(document, StoreSettings, document.data.get("store", {}), ("store",))
+        document.raise_mistakes()
+        assert settings
+        return settings
+
+    def _document(self) -> Document:
+        document = Document(self.file, self.environment)
+        for variable, place in VARIABLES.items():
+            if variable in self.environment:
+                document.override(place, self.environment[variable], variable)
+        for flag, value in self.flags.items():
+            if value is not None:
+                document.override(_FLAGS[flag], value, flag)
+        for name in ("limits", "admin", "store", "defaults", "routes", "trusted_proxies"):
+            if document.data.get(name, "") is None:  # all of its lines are commented out
+                del document.data[name]
+        return document
+
+    def _validate(self, document: Document, model: type[M], data: Any, prefix: Place) -> M | None:
+        try:
+            return model.model_validate(data, context={"folder": self.file.parent if self.file else Path()})
+        except ValidationError as error:
+            for details in error.errors():
+                place = (*prefix, *(step for step in details["loc"] if step not in ("<value>", "<list>", "<mapping>")))
+                document.complain(place, _explain(details, place))
+            return None
+
+    def _check_routes(self, document: Document, settings: Settings | None) -> None:
+        """Checks what is sound of the rules, so that one mistake doesn't hide another."""
+        defaults: RuleSettings | None
+        if settings:
+            defaults, routes = settings.defaults, dict(enumerate(settings.routes))
+        else:
+            defaults = self._validate(document, RuleSettings, document.data.get("defaults", {}), ("defaults",))
+            written = document.data.get("routes")
+            routes = {
+                index: route
+                for index, data in enumerate(written if isinstance(written, list) else [])
+                if (route := self._validate(document, RouteSettings, data, ("routes", index)))
+            }
+        for place, message in routing.mistakes(defaults, routes):
+            document.complain(place, message)
+
+
+def _explain(details: ErrorDetails, place: Place) -> str:
+    if details["type"] == "extra_forbidden":
+        return _unknown(place)
+    if details["input"] is None:
+        return "has no value"
+    return _WORDING.get(details["type"]) or details["msg"].removeprefix("Value error, ")
+
+
+def _unknown(place: Place) -> str:
+    *parents, name = (step for step in place if isinstance(step, str))
+    model = _NESTED.get(parents[-1], Settings) if parents else Settings
+    homes = [section for section, other in _NESTED.items() if name in other.model_fields]
+    if name in Settings.model_fields:
+        return "is not a setting here; did you mean to put it at the top level?"
+    hint = suggest(name, model.model_fields)
+    if homes and not (parents and hint):
+        return f"is not a setting here; did you mean to put it under {' or '.join(homes)}?"
+    return f"is not a setting{hint or '; here there are: ' + ', '.join(model.model_fields)}"

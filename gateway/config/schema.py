@@ -1,0 +1,163 @@
+"""Every setting, with its default."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from gateway.config import certificates
+from gateway.config.presets import PRESETS
+from gateway.config.rule_schema import RuleSettings, Section, setting
+from gateway.config.store_url import RedisUrl, parse_store_url
+from gateway.config.values import (
+    Address,
+    Duration,
+    EncryptionKey,
+    File,
+    Flag,
+    Network,
+    OriginUrl,
+    checked,
+    duration,
+    listed,
+    matching,
+    one_of,
+    size,
+    whole,
+)
+from gateway.core.routes import parse_pattern
+
+_HOST = r"[A-Za-z0-9_.-]+|\[[0-9a-fA-F:.]+\]"
+
+
+class UpstreamSettings(Section):
+    url: OriginUrl = Field(description="Scheme, host and port of the API. `upstream: URL` is short for this.")
+    ca_file: File | None = setting(None, "Trust these PEM certificates instead of the system's.")
+    cert_file: File | None = setting(None, "A client certificate to show the upstream.")
+    key_file: File | None = setting(None, "Its private key, unless `cert_file` holds it.")
+    host_header: Annotated[str, matching(f"(?:{_HOST})(?::[0-9]+)?", "preserve, upstream or a host name")] | None = (
+        setting(None, "`preserve` (the default for http), `upstream` (the default for https), or a name to send.")
+    )
+    keep_alive: Annotated[float, duration("0s")] = setting(
+        "1s",
+        "Reuse only connections idle for less than this. Keep it well under the upstream's own. `0s` never reuses.",
+    )
+
+    @property
+    def secure(self) -> bool:
+        return self.url.lower().startswith("https:")
+
+    @model_validator(mode="after")
+    def _certificates(self) -> Self:
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs a cert_file")
+        if self.ca_file or self.cert_file:
+            if not self.secure:
+                raise ValueError("ca_file and cert_file need an https:// url")
+            certificates.client_context(self.ca_file, self.cert_file, self.key_file)
+        return self
+
+
+def _spelled_out(value: object) -> object:
+    return value if isinstance(value, dict) else {"url": value}
+
+
+Upstream = Annotated[UpstreamSettings, BeforeValidator(_spelled_out, json_schema_input_type=UpstreamSettings | str)]
+
+
+class TlsSettings(Section):
+    cert_file: File = Field(description="The PEM certificate chain of `listen`. Without `tls`, it serves plain HTTP.")
+    key_file: File | None = setting(None, "Its private key, unless `cert_file` holds it.")
+
+    @model_validator(mode="after")
+    def _certificates(self) -> Self:
+        certificates.server_context(self.cert_file, self.key_file)
+        return self
+
+
+class Limits(Section):
+    header_timeout: Duration = setting("10s", "The time that a client has for a request's headers.")
+    body_timeout: Duration = setting("60s", "How long a client may stall, sending a body or reading one.")
+    keep_alive: Duration = setting(
+        "75s", "How long an idle client connection stays. Keep it above the load balancer's."
+    )
+    max_header_size: Annotated[int, size("1KiB", "1MiB")] = setting("64KiB", "The request line and headers together.")
+    max_in_flight: Annotated[int, whole(1, 1_000_000)] = setting(
+        10000, "Requests in one worker. Past it, `overloaded`."
+    )
+    drain: Annotated[float, duration("0s")] = setting("75s", "How long a stopping gateway works on what it has begun.")
+
+
+class AdminSettings(Section):
+    listen: Address = setting("127.0.0.1:8081", "Serves health, metrics, the status page, keys and reload.")
+    token: Annotated[str, matching(r"[!-~]*", "visible ASCII, with no space or line break")] | None = setting(
+        None, "The bearer token of `/keys` and `/reload`. Without one, they are off."
+    )
+
+
+class StoreSettings(Section):
+    url: Annotated[str, checked(parse_store_url)] = setting(
+        "sqlite:///oncegate.db", "Or `redis://`, `rediss://`, `redis+sentinel://`, `redis+cluster://`."
+    )
+    namespace: Annotated[str, matching(r"[A-Za-z0-9_.:-]{1,64}", "1 to 64 letters, digits and _ . : -")] = setting(
+        "oncegate", "Gateways with the same namespace share their keys."
+    )
+    lease: Annotated[float, duration("100ms", "1h")] = setting(
+        "10s", "A dead gateway's keys are unknown within one and a half of these."
+    )
+    timeout: Annotated[float, duration("10ms", "1m")] = setting("2s", "The longest wait for one store operation.")
+    allow_volatile: Flag = setting(False, "Accept a Redis that can forget keys.")
+    min_replicas: Annotated[int | str, whole(0, 100, "auto")] = setting(
+        "auto", "Redis replicas that must confirm a write. `auto` is 1 where there are replicas, else 0."
+    )
+    encryption_keys: Annotated[list[EncryptionKey], listed(str)] = setting(
+        [], "32 bytes each, in base64. The first encrypts responses; all decrypt."
+    )
+
+    @cached_property
+    def location(self) -> Path | RedisUrl:
+        return parse_store_url(self.url)
+
+
+class RouteSettings(RuleSettings):
+    name: Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,100}", "1 to 100 characters on one line")] | None = setting(
+        None, "The label in metrics and logs. By default, the host and path as written here."
+    )
+    path: Annotated[str, checked(parse_pattern)] = Field(
+        description="`{name}` matches one segment, and a final `/**` any rest."
+    )
+    host: Annotated[str, matching(_HOST, "one host name, with no scheme, port or wildcard")] | None = setting(
+        None, "Match only this host name."
+    )
+    preset: Annotated[str, one_of(*PRESETS)] | None = setting(None, "Settings for a webhook sender.")
+    upstream: Upstream | None = setting(None, "Another upstream, in the same form as the top-level one.")
+
+    @property
+    def host_name(self) -> str | None:
+        return self.host and self.host.lower().rstrip(".")
+
+    @property
+    def label(self) -> str:
+        return self.name or (self.host_name or "") + self.path
+
+
+class Settings(Section):
+    listen: Address = setting("127.0.0.1:8080", "Where clients connect. Port 0 picks a free one.")
+    workers: Annotated[int, whole(1, 256)] = setting(1, "Processes that serve requests. Each uses up to one core.")
+    upstream: Upstream = Field(description="The API behind the gateway.")
+    trusted_proxies: Annotated[list[Network], listed(str)] = setting(
+        [], "Addresses or networks whose `X-Forwarded-*` and `Forwarded` headers are kept."
+    )
+    tls: TlsSettings | None = setting(None, "TLS on the listener.")
+    limits: Limits = setting({}, "Limits on clients.")
+    admin: AdminSettings = setting({}, "The admin port.")
+    store: StoreSettings = setting({}, "Where records are kept.")
+    defaults: RuleSettings = setting({}, "Rules for every request. A route overrides any of them.")
+    routes: list[RouteSettings] = setting([], "The first match wins. No match means the defaults.")
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Settings.model_json_schema()
+    del schema["required"]  # a flag or a variable may give the upstream
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "Oncegate configuration"}

@@ -1,0 +1,19 @@
+"""Settings as a user would write them."""
+
+from pydantic import BaseModel
+
+from gateway.config.values import show_duration, show_size
+
+
+def show(name: str, value: object) -> str:
+    if name == "secret":
+        return "(hidden)"
+    if isinstance(value, BaseModel):
+        return "{" + ", ".join(f"{part}: {show(part, inner)}" for part, inner in value if inner is not None) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(show(name, item) for item in value) + "]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return show_duration(value)
+    return show_size(value) if isinstance(value, int) and name.endswith("_size") else str(value)

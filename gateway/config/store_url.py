@@ -1,0 +1,84 @@
+"""The `store.url` setting."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+Address = tuple[str, int]
+
+_MODES = {"": "standalone", "sentinel": "sentinel", "cluster": "cluster"}
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
+
+
+@dataclass(frozen=True, repr=False)
+class Login:
+    username: str | None
+    password: str | None
+    db: int
+    tls: dict[str, str] | None
+
+
+@dataclass(frozen=True, repr=False)
+class RedisUrl:
+    mode: str
+    addresses: tuple[Address, ...]
+    login: Login
+    service: str
+    sentinel_login: Login | None
+    shown: str  # without credentials
+
+
+def parse_store_url(url: str) -> Path | RedisUrl:
+    """Its errors never quote the URL, which may hold a password."""
+    scheme, separator, rest = url.partition("://")
+    family, _, mode = scheme.lower().partition("+")
+    if scheme.lower() == "sqlite":
+        if not rest.startswith("/") or rest in ("/", "/:memory:") or "?" in rest:
+            raise ValueError("name a file: sqlite:///relative.db, or sqlite:////absolute/path.db")
+        return Path(rest[1:]).expanduser().absolute()
+    if not separator or family not in ("redis", "rediss") or mode not in _MODES:
+        raise ValueError("must start with sqlite:///, redis://, rediss://, redis+sentinel:// or redis+cluster://")
+
+    location, _, query = rest.partition("?")
+    credentials, _, location = location.rpartition("@")
+    hosts, *path = location.rstrip("/").split("/")
+    username, _, password = credentials.partition(":")
+    options = dict(parse_qsl(query.replace("+", "%2B")))
+    allowed = (_TLS_OPTIONS if family == "rediss" else ()) + (_SENTINEL_OPTIONS if mode == "sentinel" else ())
+    if set(options) - set(allowed):
+        raise ValueError(
+            f"the options of {scheme}:// are: {', '.join(allowed) or 'none'} (write ? in a password as %3F)"
+        )
+    tls = {name: options[name] for name in _TLS_OPTIONS if name in options}
+    for name, file in tls.items():
+        if not Path(file).is_file():
+            raise ValueError(f"{name}: there is no file {file}")
+
+    service = unquote(path.pop(0)) if mode == "sentinel" and path else ""
+    if mode == "sentinel" and not service:
+        raise ValueError("name the service: redis+sentinel://host1:26379,host2:26379/service")
+    db = "/".join(path) or "0"
+    if not db.isdecimal() or (mode == "cluster" and db != "0"):
+        raise ValueError("the path must be a database number, such as /0; a cluster has only 0")
+    addresses = tuple(_address(host, 26379 if mode == "sentinel" else 6379) for host in hosts.split(","))
+    if len(addresses) > 1 and not mode:
+        raise ValueError("several hosts need redis+sentinel:// or redis+cluster://")
+
+    login = Login(unquote(username) or None, unquote(password) or None, int(db), tls if family == "rediss" else None)
+    sentinel_login = None
+    if mode == "sentinel":
+        sentinel_login = replace(
+            login, username=options.get("sentinel_username"), password=options.get("sentinel_password"), db=0
+        )
+    return RedisUrl(_MODES[mode], addresses, login, service, sentinel_login, f"{scheme}://{location}")
+
+
+def _address(text: str, default_port: int) -> Address:
+    try:
+        parts = urlsplit("//" + text)
+        if parts.hostname:
+            return parts.hostname, parts.port or default_port
+    except ValueError:
+        pass
+    raise ValueError("each server must be written as host or host:port")

@@ -1,0 +1,108 @@
+"""JSON bodies by value: a canonical form, and JSON pointers (RFC 6901)."""
+
+import json
+import re
+from collections.abc import Iterable
+from mmap import mmap
+from typing import Any
+
+import msgspec
+
+Body = bytes | mmap
+Pointer = tuple[str, ...]
+
+# Fixed, so that a body gets the same fingerprint on every interpreter and stack depth.
+MAX_DEPTH = 128
+# Commas and opening brackets. Bounds the memory of a parsed body, which is about 150 bytes a value.
+MAX_VALUES = 1_000_000
+
+AMBIGUOUS = object()  # stands for a member that is repeated with different values
+
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+class TooComplex(ValueError):
+    """Possibly JSON, but past the limits above."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) != len(pairs):
+        raise KeyError
+    return members
+
+
+def _object_with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for name, value in pairs:
+        if members.setdefault(name, value) != value:
+            members[name] = AMBIGUOUS
+    return members
+
+
+def _decoder(hook: Any) -> json.JSONDecoder:
+    # Raw keeps a number as written: 1.0 and 1.00 can be different amounts to the upstream.
+    raw = msgspec.Raw
+    return json.JSONDecoder(object_pairs_hook=hook, parse_int=raw, parse_float=raw, parse_constant=raw)
+
+
+_decode = _decoder(_object).decode
+_decode_with_repeats = _decoder(_object_with_repeats).decode
+
+
+def parse(body: Body) -> tuple[Any, bool]:
+    """Returns the value, and whether it repeats a member. Raises ValueError if it isn't JSON."""
+    text = str(body, "utf-8").removeprefix("\ufeff")
+    brackets = text.count("{") + text.count("[")
+    if len(text) > MAX_VALUES and brackets + text.count(",") > MAX_VALUES:
+        raise TooComplex(f"has more than {MAX_VALUES:,} values")
+    try:
+        try:
+            value, repeats = _decode(text), False
+        except KeyError:
+            value, repeats = _decode_with_repeats(text), True
+        if brackets > MAX_DEPTH and _too_deep(value):
+            raise RecursionError
+    except RecursionError:
+        raise TooComplex(f"nests more than {MAX_DEPTH} deep") from None
+    return value, repeats
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def canonical(value: Any, ignore: Iterable[Pointer]) -> bytes:
+    """Encodes `value` one way, after removing the ignored members from it."""
+    for pointer in ignore:
+        parent = lookup(value, pointer[:-1])
+        if isinstance(parent, dict):
+            parent.pop(pointer[-1], None)
+        elif isinstance(parent, list) and lookup(parent, pointer[-1:]) is not None:
+            parent[int(pointer[-1])] = None  # blanked, so that later elements keep their place
+    return _encode(value)
+
+
+def lookup(value: Any, pointer: Pointer) -> Any:
+    """The value at `pointer`, or None."""
+    for step in pointer:
+        if isinstance(value, dict):
+            value = value.get(step)
+        elif isinstance(value, list) and _INDEX.fullmatch(step) and int(step) < len(value):
+            value = value[int(step)]
+        elif value is not AMBIGUOUS:
+            return None
+    return value
+
+
+def parse_pointer(text: str) -> Pointer:
+    if not text.startswith("/") or re.search(r"~(?![01])", text):
+        raise ValueError(f"{text!r} is not a JSON pointer: write it like /order/id (~1 for '/', ~0 for '~')")
+    return tuple(step.replace("~1", "/").replace("~0", "~") for step in text[1:].split("/"))

@@ -1,0 +1,26 @@
+"""The headers that the gateway adds on the way to the upstream."""
+
+from gateway.core.headers import Headers, without
+from gateway.core.request import Request
+
+
+def forwarded_headers(request: Request, peer: bytes, scheme: bytes, version: bytes, request_id: bytes) -> Headers:
+    """Any X-Forwarded-* header still in `request` came from a trusted proxy, and stands."""
+    fields = request.fields
+    headers = request.headers
+    if earlier := fields.get(b"x-forwarded-for"):
+        headers = without(headers, {b"x-forwarded-for"})
+        peer = b", ".join((*earlier, peer))
+    headers = [*headers, (b"X-Forwarded-For", peer)]
+    if b"x-forwarded-proto" not in fields:
+        headers.append((b"X-Forwarded-Proto", scheme))
+    if b"x-forwarded-host" not in fields and b"host" in fields:
+        headers.append((b"X-Forwarded-Host", fields[b"host"][0]))
+    headers.append((b"Via", version + b" oncegate"))
+    if b"x-request-id" not in fields:
+        headers.append((b"X-Request-Id", request_id))
+    return headers
+
+
+def with_host(headers: Headers, host: bytes) -> Headers:
+    return [(b"Host", host), *without(headers, {b"host"})]

@@ -1,0 +1,82 @@
+"""The gateway's own answers, as RFC 9457 problem documents."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.core.headers import Headers
+
+
+class Kind(NamedTuple):
+    status: int
+    title: str
+    retry: bool
+    proxy_error: str = "http_request_error"  # from the RFC 9209 registry
+
+
+KINDS = {
+    "key_missing": Kind(400, "Idempotency key missing", False),
+    "key_invalid": Kind(400, "Idempotency key invalid", False),
+    "bad_request": Kind(400, "Malformed request", False),
+    "caller_unverified": Kind(401, "Caller not verified", False, "http_request_denied"),
+    "request_timeout": Kind(408, "Request sent too slowly", True),
+    "request_in_progress": Kind(409, "Request still in progress", True),
+    "response_not_stored": Kind(410, "Response not stored", False, "proxy_internal_response"),
+    "request_too_large": Kind(413, "Request too large", False),
+    "key_reused": Kind(422, "Idempotency key reused", False),
+    "caller_changed": Kind(422, "Caller changed", False),
+    "headers_too_large": Kind(431, "Headers too large", False),
+    "internal_error": Kind(500, "Gateway fault", False, "proxy_internal_error"),
+    "upstream_unreachable": Kind(502, "Upstream unreachable", True, "destination_unavailable"),
+    "outcome_unknown": Kind(502, "Outcome unknown", False, "http_response_incomplete"),
+    "store_unavailable": Kind(503, "Store unavailable", True, "proxy_internal_error"),
+    "overloaded": Kind(503, "Gateway overloaded", True, "connection_limit_reached"),
+    "upstream_timeout": Kind(504, "Upstream timed out", True, "http_response_timeout"),
+}
+
+# SDKs in Stripe's style choose their exception class by `error.type`.
+_IDEMPOTENCY_ERRORS = {"key_reused", "caller_changed", "request_in_progress", "response_not_stored"}
+
+
+class Problem(Exception):
+    """A refusal. `detail` says what happened and what to do, and never shows an address."""
+
+    def __init__(self, code: str, detail: str, retry: bool | None = None, original_status: int | None = None) -> None:
+        super().__init__(code, detail, retry, original_status)  # all four, so that it pickles
+        self.code = code
+        self.detail = detail
+        self.retry = KINDS[code].retry if retry is None else retry
+        self.original_status = original_status
+
+    def render(self, request_id: str) -> tuple[int, Headers, bytes]:
+        kind = KINDS[self.code]
+        if self.code in _IDEMPOTENCY_ERRORS:
+            family = "idempotency_error"
+        else:
+            family = "api_error" if kind.status >= 500 else "invalid_request_error"
+        document = {
+            "type": f"urn:oncegate:problem:{self.code}",
+            "title": kind.title,
+            "status": kind.status,
+            "detail": self.detail,
+            "code": self.code,
+            "request_id": request_id,
+            # Without this object, Stripe's Node SDK returns an error body as a success.
+            "error": {"type": family, "code": self.code, "message": self.detail},
+        }
+        if self.original_status is not None:
+            document["original_status"] = self.original_status
+        body = msgspec.json.encode(document) + b"\n"
+        retry = b"true" if self.retry else b"false"
+        headers = [
+            (b"Content-Type", b"application/problem+json"),
+            (b"Content-Length", b"%d" % len(body)),
+            (b"Cache-Control", b"no-store"),
+            (b"Proxy-Status", f'oncegate; error={kind.proxy_error}; details="{self.code}"'.encode()),
+            (b"Stripe-Should-Retry", retry),
+            (b"X-Should-Retry", retry),
+            (b"X-Request-Id", request_id.encode("latin-1")),
+        ]
+        if self.retry:
+            headers.append((b"Retry-After", b"1"))
+        return kind.status, headers, body

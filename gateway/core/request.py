@@ -1,0 +1,119 @@
+"""A request's head, parsed once: what the rules look at and what the upstream gets."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import unquote_to_bytes
+
+from gateway.core.headers import HOP_BY_HOP, Headers, named_by_connection, tokens, without
+from gateway.core.problems import Problem
+
+_NOT_FORWARDED = HOP_BY_HOP | {b"expect"}
+_ABSOLUTE_FORM = re.compile(rb"https?://([^/?#@]+)([/?].*)?", re.IGNORECASE)
+_HOST = re.compile(rb"(\[[0-9a-f:.]+\]|[a-z0-9._~%!$&'()*+;=-]*)(?::[0-9]*)?")
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    target: bytes
+    path: bytes  # as sent, without the query
+    segments: list[bytes]  # as routes see it
+    host: bytes  # lower case, no port
+    headers: Headers  # end-to-end only, as sent
+    fields: dict[bytes, list[bytes]]  # the same by lower-case name
+    chunked: bool
+
+    @property
+    def query(self) -> bytes:
+        return self.target[len(self.path) + 1 :]
+
+    @property
+    def length(self) -> int:
+        """The declared size of the body; 0 for a chunked one."""
+        declared = self.fields.get(b"content-length")
+        return int(declared[0]) if declared else 0
+
+
+def parse_request(method: str, target: bytes, version: str, sent: Headers, trusted: bool) -> Request:
+    """Raises `bad_request` for a head that two servers could read in two ways.
+
+    Unless the peer is `trusted`, its forwarding headers are dropped here, before any rule sees them.
+    """
+    headers: Headers = []
+    fields: dict[bytes, list[bytes]] = {}
+    hop: dict[bytes, list[bytes]] = {}
+    for header in sent:
+        name = header[0].lower()
+        if name in _NOT_FORWARDED:
+            hop.setdefault(name, []).append(header[1])
+        elif trusted or not name.startswith((b"x-forwarded-", b"x_forwarded_", b"forwarded")):
+            headers.append(header)
+            if name in fields:
+                fields[name].append(header[1])
+            else:
+                fields[name] = [header[1]]
+
+    chunked = False
+    if hop:
+        if codings := hop.get(b"transfer-encoding"):
+            chunked = True
+            if len(codings) > 1 or tokens(codings) != {b"chunked"} or version == "1.0":
+                raise Problem("bad_request", "Transfer-Encoding may only be 'chunked', on HTTP/1.1.")
+        if named := named_by_connection(hop.get(b"connection", ())):
+            headers = without(headers, named)
+            fields = {name: values for name, values in fields.items() if name not in named}
+
+    hosts = fields.get(b"host", ())
+    if len(hosts) != 1 and (hosts or version != "1.0"):
+        raise Problem("bad_request", "Send exactly one Host header.")
+    if target[0] != 47 and not (target == b"*" and method == "OPTIONS"):  # 47 is "/"
+        authority, target = _split_absolute(target)
+        headers = [(b"Host", authority), *without(headers, {b"host"})]
+        hosts = fields[b"host"] = [authority]
+
+    path = target.partition(b"?")[0]
+    if 35 in path:  # "#": routes and the upstream could disagree on where the path ends
+        raise Problem("bad_request", "The path may not hold a '#'. Leave out the fragment, or write %23.")
+    host = host_name(hosts[0]) if hosts else b""
+    return Request(method, target, path, split_path(path), host, headers, fields, chunked)
+
+
+def _split_absolute(target: bytes) -> tuple[bytes, bytes]:
+    match = _ABSOLUTE_FORM.fullmatch(target)
+    if not match:
+        raise Problem("bad_request", "The target must be a path, or an http(s) URL with no user name.")
+    rest = match[2] or b""
+    return match[1], rest if rest.startswith(b"/") else b"/" + rest
+
+
+@lru_cache(maxsize=256)
+def host_name(host_header: bytes) -> bytes:
+    match = _HOST.fullmatch(host_header.strip().lower()) if len(host_header) <= 300 else None
+    if not match:
+        raise Problem("bad_request", "The Host header must be a name or address, with an optional port.")
+    return match[1].rstrip(b".")
+
+
+@lru_cache(maxsize=256)
+def site(host: bytes) -> bytes:
+    """The host as identities see it: a retry may reach another gateway by another address."""
+    try:
+        ipaddress.ip_address(host.strip(b"[]").decode())
+    except ValueError:
+        return b"" if host == b"localhost" else host
+    return b""
+
+
+def split_path(path: bytes) -> list[bytes]:
+    """Decodes a path, resolves its dot segments and ignores repeated or trailing slashes."""
+    if 37 in path:  # "%"
+        path = unquote_to_bytes(path)
+    segments: list[bytes] = []
+    for segment in path.split(b"/"):
+        if segment == b"..":
+            del segments[-1:]
+        elif segment and segment != b".":
+            segments.append(segment)
+    return segments

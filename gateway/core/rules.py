@@ -1,0 +1,31 @@
+"""A route's effective settings. Times are in seconds and sizes in bytes."""
+
+from dataclasses import dataclass
+
+from gateway.core.callers import CallerRule
+from gateway.core.identity import Sameness
+from gateway.core.releases import ReleaseRule
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    route: str
+    mode: str
+    methods: frozenset[str]
+    sameness: Sameness
+    require_key: bool
+    caller: CallerRule
+    ttl: float
+    unknown_ttl: float
+    status_only: bool
+    wait: float
+    timeout: float
+    give_up_after: float
+    release_on: ReleaseRule
+    retry_unknown: bool
+    forward_on_store_error: bool
+    max_request_size: int
+    max_response_size: int
+
+    def protects(self, method: str) -> bool:
+        return method in self.methods and self.mode != "off"
