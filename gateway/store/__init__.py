@@ -1,0 +1,1 @@
+"""Where records live: one contract, on SQLite and on Redis."""

@@ -1,0 +1,149 @@
+"""What the engine and the operators' tools may ask of a store.
+
+Every operation is atomic and reads the store's clock. Those of an owner check its token, and
+repeating one is harmless. Times are in milliseconds.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.core.states import State, Verdict
+
+FORMAT_VERSION = 1
+# A claim brings back a response up to this size. Larger ones are loaded a few at a time.
+INLINE = 64 * 1024
+# Longer than TCP goes on retransmitting a claim whose connection was given up.
+WITHDRAWN_FOR = 20 * 60 * 1000
+# The token of a record that an operator completed. No owner has it.
+OPERATOR = bytes(12)
+
+
+def observed(namespace: str) -> str:
+    """Where `mode: observe` keeps its records. No configured namespace can have this name."""
+    return f"{namespace}~observe"
+
+
+class StoreUnavailable(Exception):
+    """The operation failed. Unless `maybe_applied` is false, it may have taken effect, or still may."""
+
+    def __init__(self, reason: str, maybe_applied: bool = True) -> None:
+        super().__init__(reason)
+        self.maybe_applied = maybe_applied
+
+
+class Unreadable(StoreUnavailable):
+    """A record that exists but can't be read. It is never taken for absent."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, maybe_applied=False)
+
+
+class StoreRefused(StoreUnavailable):
+    """The store can't keep the promise as it is set up. Waiting won't mend it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, maybe_applied=False)
+
+
+class Ref(msgspec.Struct, frozen=True, gc=False):
+    namespace: str
+    key: bytes  # the key's digest
+    id: bytes  # which of that key's records
+
+
+class Claim(msgspec.Struct, gc=False):
+    ref: Ref
+    fingerprint: bytes
+    rule: bytes  # the digest of the caller rule
+    stated: bool  # other callers under the same rule are independent
+    token: bytes
+    lease: int
+    unknown_ttl: int
+    take_over: bool  # an unknown record of the same caller and request
+    meta: bytes
+
+
+class Found(msgspec.Struct, gc=False):
+    verdict: Verdict
+    # The rest is for COMPLETED only.
+    payload: bytes | None = None  # None if larger than INLINE
+    completed_at: float = 0
+
+
+class Record(NamedTuple):
+    ref: Ref
+    state: State
+    fingerprint: bytes
+    token: bytes
+    created: float
+    since: float  # when it completed or became unknown; else when its lease or grace ends
+    grace: float  # how long until a lapsed lease counts as unknown; 0 if it has not lapsed
+    expires: float | None
+    status: int
+    meta: bytes
+
+
+class Resolution(NamedTuple):
+    status: int
+    payload: bytes
+    ttl: int
+
+
+class Census(NamedTuple):
+    unknown: int
+    oldest: float  # the age of the oldest unknown record
+
+
+class Store(ABC):
+    @abstractmethod
+    async def open(self) -> None:
+        """Raises StoreRefused for a store that is unfit. After StoreUnavailable, it may still be used."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def claim(self, claim: Claim) -> Awaitable[Found]:
+        """Takes the key if the caller has no record of it and the caller guard allows."""
+
+    @abstractmethod
+    def peek(self, claim: Claim) -> Awaitable[Found]:
+        """What `claim` would answer, without taking the key."""
+
+    @abstractmethod
+    def renew(self, claim: Claim) -> Awaitable[bool]:
+        """This and the next three return whether the token owned the record."""
+
+    @abstractmethod
+    def complete(self, claim: Claim, status: int, payload: bytes, ttl: int) -> Awaitable[bool]: ...
+
+    @abstractmethod
+    def release(self, claim: Claim, withdraw: bool = False) -> Awaitable[bool]:
+        """With `withdraw`, the claim is also refused if it lands after this."""
+
+    @abstractmethod
+    def abandon(self, claim: Claim) -> Awaitable[bool]:
+        """Makes the record unknown now."""
+
+    @abstractmethod
+    async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
+        """A record with its payload."""
+
+    @abstractmethod
+    async def find(self, namespace: str, key: bytes) -> list[Record]:
+        """Every caller's record of a key."""
+
+    @abstractmethod
+    def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
+        """Records in no order: at least those in `state`. Only completed ones cost a full scan."""
+
+    @abstractmethod
+    async def overrule(self, record: Record, resolution: Resolution | None) -> bool:
+        """Completes or removes a record, unless it is in flight or has changed since it was read."""
+
+    @abstractmethod
+    async def sweep(self, namespace: str) -> Census:
+        """Notices lapsed leases and drops what has expired."""

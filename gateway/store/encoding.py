@@ -1,0 +1,81 @@
+"""Format 1 of what a record holds beside its state: its description, and its response."""
+
+import os
+from collections.abc import Sequence
+from hashlib import blake2b, sha256
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from gateway.core.headers import Headers
+from gateway.store.contract import Ref, Unreadable
+
+_PLAIN, _SEALED = b"\x00", b"\x01"
+_KEY_ID, _SALT = 4, 16
+_NONCE = bytes(12)  # fixed, because each seal has a key of its own
+
+
+class Meta(msgspec.Struct, array_like=True, gc=False):
+    key: str
+    route: str
+    method: str
+    path: str
+    request_id: str
+    ttl: int
+
+
+class Response(msgspec.Struct, array_like=True, gc=False):
+    status: int
+    headers: Headers
+    body: bytes | None  # None if it was too large to keep
+
+
+encode = msgspec.msgpack.Encoder().encode
+_decode_response = msgspec.msgpack.Decoder(Response).decode
+
+
+def decode_meta(data: bytes) -> Meta:
+    try:
+        return msgspec.msgpack.decode(data, type=Meta)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Unreadable(f"a record is damaged: {error}") from None
+
+
+class Sealer:
+    """Encodes responses, and encrypts them if there are keys. The first key encrypts; all decrypt."""
+
+    def __init__(self, keys: Sequence[bytes] = ()) -> None:
+        self._keys = {sha256(b"oncegate key id" + key).digest()[:_KEY_ID]: key for key in keys}
+        self._first = next(iter(self._keys), None)
+
+    def seal(self, response: Response, ref: Ref, fingerprint: bytes) -> bytes:
+        if self._first is None:
+            return _PLAIN + encode(response)
+        salt = os.urandom(_SALT)
+        sealed = _cipher(self._keys[self._first], salt).encrypt(_NONCE, encode(response), _binding(ref, fingerprint))
+        return b"".join((_SEALED, self._first, salt, sealed))
+
+    def open(self, payload: bytes, ref: Ref, fingerprint: bytes) -> Response:
+        data: bytes | memoryview = memoryview(payload)[1:]
+        try:
+            if payload[:1] == _SEALED:
+                key = self._keys.get(bytes(data[:_KEY_ID]))
+                if key is None:
+                    raise Unreadable("a response is sealed with a key that is not in store.encryption_keys")
+                cipher = _cipher(key, bytes(data[_KEY_ID : _KEY_ID + _SALT]))
+                data = cipher.decrypt(_NONCE, data[_KEY_ID + _SALT :], _binding(ref, fingerprint))
+            elif payload[:1] != _PLAIN:
+                raise Unreadable("a response is in an unknown encoding")
+            return _decode_response(data)
+        except (InvalidTag, msgspec.DecodeError):
+            raise Unreadable("a stored response is damaged, or belongs to another record") from None
+
+
+def _cipher(key: bytes, salt: bytes) -> AESGCM:
+    # One AES-GCM key with random nonces is good for 2**32 messages, which a busy fleet seals in days.
+    return AESGCM(blake2b(key=key, salt=salt, digest_size=32).digest())
+
+
+def _binding(ref: Ref, fingerprint: bytes) -> bytes:
+    return ref.key + ref.id + fingerprint + ref.namespace.encode()

@@ -1,0 +1,64 @@
+-- Shared by every script. The states are those of core/states.py.
+--
+-- Nearly every key has one record, which is then its only Redis key:
+--   FIRST               a record
+--   FIRST:<id>          another caller's record of the same key
+--   FIRST:others        those others, as <fingerprint><rule><id> in a sorted set: the caller guard
+--   FIRST:x<token>      the mark of a withdrawn claim
+--   BUCKET:running      names of RUNNING records, scored by deadline
+--   BUCKET:lapsed       names of LAPSED records, likewise
+-- All of them share the hash tag of BUCKET, which is one of 256.
+--
+-- A record is one string: HEADER, then its description, then its response.
+local HEADER, HEADER_SIZE = '>BBc16c16c8c12dddIHH', 86
+local RUNNING, LAPSED, COMPLETED = 1, 2, 3
+-- A RUNNING record outlasts unknown_ttl by this much, so that it can't expire during an outage.
+local SLACK = 86400000
+
+local FIRST, RUNNING_SET = KEYS[1], KEYS[2]
+local call = redis.call
+
+local clock
+local function now()
+  if not clock then
+    local time = call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
+end
+
+local function lapsed_set()
+  return string.sub(RUNNING_SET, 1, -8) .. 'lapsed'
+end
+
+local function hex(bytes)
+  return string.format(string.rep('%02x', #bytes), string.byte(bytes, 1, -1))
+end
+
+local function parse(name, data)
+  if #data < HEADER_SIZE or string.byte(data) ~= 1 then
+    error({err = 'UNREADABLE a record is damaged, or from a newer Oncegate'})
+  end
+  local _, phase, id, fingerprint, rule, token, created, deadline, unknown_ttl, lease, status, meta_size =
+    struct.unpack(HEADER, data)
+  return {
+    name = name, phase = phase, id = id, fingerprint = fingerprint, rule = rule, token = token, created = created,
+    deadline = deadline, unknown_ttl = unknown_ttl, lease = lease, status = status, meta_size = meta_size,
+  }
+end
+
+local function header(r)
+  return struct.pack(HEADER, 1, r.phase, r.id, r.fingerprint, r.rule, r.token, r.created, r.deadline,
+    r.unknown_ttl, r.lease, r.status, r.meta_size)
+end
+
+local function read(name)
+  local data = call('GETRANGE', name, 0, HEADER_SIZE - 1)
+  return data ~= '' and parse(name, data) or nil
+end
+
+local function read_own(id)
+  local first = read(FIRST)
+  if first and first.id == id then return first, first end
+  return read(FIRST .. ':' .. hex(id)), first
+end

@@ -1,0 +1,12 @@
+-- ARGV: id, token, the state that the operator saw; to resolve also a new token, status, payload and ttl.
+local r = read_own(ARGV[1])
+if not r or r.token ~= ARGV[2] then return 0 end
+local state = r.phase == COMPLETED and 'completed' or is_unknown(r) and 'unknown'
+if state ~= ARGV[3] then return 0 end
+if ARGV[4] then
+  r.token = ARGV[4]
+  finish(r, ARGV[5], ARGV[6], ARGV[7])
+else
+  remove(r)
+end
+return 1

@@ -1,0 +1,62 @@
+-- Changes to a record that several scripts make.
+
+-- Keeps the set of a key's other records alive as long as they are, and drops members that have gone.
+local function refit(name, ttl)
+  local first, suffix = string.match(name, '^(.*}%x+)(.*)$')
+  if suffix == '' then return end
+  local others = first .. ':others'
+  -- Of a large set only a sample, which still drops members faster than they come.
+  local small = call('ZCARD', others) <= 16
+  local longest = small and 0 or math.max(ttl, call('PTTL', others))
+  for _, member in ipairs(call('ZRANDMEMBER', others, small and 16 or 3)) do
+    local left = call('PTTL', first .. ':' .. hex(string.sub(member, -16)))
+    if left == -2 then call('ZREM', others, member) end
+    longest = math.max(longest, left)
+  end
+  call('PEXPIRE', others, longest + 1000)
+end
+
+local function unlist(r)
+  if r.phase == RUNNING then call('ZREM', RUNNING_SET, r.name) end
+  if r.phase == LAPSED then call('ZREM', lapsed_set(), r.name) end
+end
+
+-- Makes a record RUNNING or LAPSED. False if Redis is full and the script may not grow it.
+local function move(r, phase, deadline)
+  local before = {phase = r.phase, name = r.name}
+  r.phase, r.deadline = phase, deadline
+  if type(redis.pcall('SETRANGE', r.name, 0, header(r))) == 'table' then return false end
+  local ttl = deadline - now() + r.unknown_ttl + (phase == RUNNING and SLACK or 0)
+  call('PEXPIRE', r.name, ttl)
+  unlist(before)
+  call('ZADD', phase == RUNNING and RUNNING_SET or lapsed_set(), deadline, r.name)
+  refit(r.name, ttl)
+  return true
+end
+
+-- Whoever looks at a record's state starts the grace of a lease that has lapsed.
+local function is_unknown(r)
+  if r.phase == RUNNING and r.deadline <= now() then
+    move(r, LAPSED, now() + math.floor(r.lease / 2))
+  end
+  return r.phase == LAPSED and r.deadline <= now()
+end
+
+local function finish(r, status, payload, ttl)
+  local meta = call('GETRANGE', r.name, HEADER_SIZE, HEADER_SIZE + r.meta_size - 1)
+  local before = {phase = r.phase, name = r.name}
+  r.phase, r.deadline, r.status = COMPLETED, now(), tonumber(status)
+  -- SET and not APPEND, which would allocate twice the size.
+  call('SET', r.name, header(r) .. meta .. payload, 'PX', ttl)
+  unlist(before)
+  if r.name ~= FIRST then refit(r.name, tonumber(ttl)) end
+end
+
+local function remove(r)
+  call('DEL', r.name)
+  unlist(r)
+  if r.name ~= FIRST then
+    call('ZREM', FIRST .. ':others', r.fingerprint .. r.rule .. r.id)
+    refit(r.name, 0)
+  end
+end

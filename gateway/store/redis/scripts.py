@@ -1,0 +1,29 @@
+"""The Lua scripts, one per transition, and the record header that they share with Python."""
+
+import struct
+from hashlib import sha1
+from importlib.resources import files
+
+# version, phase, id, fingerprint, rule, token, created, deadline, unknown_ttl, lease, status, size of meta
+HEADER = struct.Struct(">BB16s16s8s12sdddIHH")
+
+
+def _source(name: str) -> bytes:
+    return files(__package__).joinpath("lua", f"{name}.lua").read_bytes()
+
+
+class Script:
+    def __init__(self, name: str, when_full: bool = True) -> None:
+        flags = b"#!lua flags=allow-oom\n" if when_full else b""
+        self.source = flags + _source("common") + _source("writing") + _source(name)
+        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+
+CLAIM = Script("claim", when_full=False)
+RENEW = Script("renew")
+COMPLETE = Script("complete")
+RELEASE = Script("release")
+ABANDON = Script("abandon")
+OVERRULE = Script("overrule")
+INSPECT = Script("inspect")
+SWEEP = Script("sweep")

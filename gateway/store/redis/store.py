@@ -1,0 +1,205 @@
+"""The store contract on Redis. `lua/common.lua` describes the layout."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from redis.exceptions import AskError, ClusterDownError, NoScriptError, OutOfMemoryError, ReadOnlyError, TryAgainError
+
+from gateway.config.store_url import RedisUrl
+from gateway.core.states import LAPSED, RUNNING, State, Verdict, state_of
+from gateway.store.contract import (
+    FORMAT_VERSION,
+    OPERATOR,
+    WITHDRAWN_FOR,
+    Census,
+    Claim,
+    Found,
+    Record,
+    Ref,
+    Resolution,
+    Store,
+    Unreadable,
+)
+from gateway.store.redis import scripts
+from gateway.store.redis.link import Refusal, pack
+from gateway.store.redis.primary import Durability
+from gateway.store.redis.scripts import HEADER, Script
+from gateway.store.redis.topology import BUCKETS, TOPOLOGIES
+
+_VERDICTS = [Found(verdict) for verdict in Verdict]
+_RECORD_NAME = re.compile(rb".*:\{([0-9a-f]{2})\}([0-9a-f]{30})(?::[0-9a-f]{32})?")
+_PAGE = b"1000"
+
+
+def _claimed(reply: object) -> bool:
+    return reply == Verdict.CLAIMED
+
+
+def _always(_: object) -> bool:
+    return True
+
+
+def _bucket_name(namespace: str, bucket: int) -> bytes:
+    return b"%b:{%02x}" % (namespace.encode(), bucket)
+
+
+class RedisStore(Store):
+    def __init__(self, url: RedisUrl, timeout: float, allow_volatile: bool, min_replicas: int | None) -> None:
+        """`min_replicas` is None for auto."""
+        least = int(url.mode != "standalone") if min_replicas is None else min_replicas
+        self._topology = TOPOLOGIES[url.mode](url, timeout, Durability(allow_volatile, least, min_replicas is None))
+
+    async def open(self) -> None:
+        await self._topology.open()
+
+    async def close(self) -> None:
+        await self._topology.close()
+
+    async def _eval(
+        self,
+        script: Script,
+        ref: Ref,
+        *arguments: bytes,
+        confirm: Callable[[Any], bool] | None = None,
+        name: bytes = b"",
+    ) -> Any:
+        """Runs a script on the records of `ref`'s key, and again only if Redis says that it did not run."""
+        topology = self._topology
+        bucket = _bucket_name(ref.namespace, ref.key[0])
+        keys = (b"2", name or bucket + ref.key[1:].hex().encode(), bucket + b":running")
+        command = (b"EVALSHA", script.sha)
+        moves = 0
+        while True:
+            if not topology.links:
+                await topology.refresh()
+            link = topology.links[ref.key[0]]
+            try:
+                return await link.submit((pack(*command, *keys, *arguments), confirm))
+            except Refusal as refusal:
+                error = refusal.error
+                if isinstance(error, NoScriptError):
+                    command = (b"EVAL", script.source)
+                    continue
+                if "UNREADABLE" in str(error) or "WRONGTYPE" in str(error):
+                    raise Unreadable("a record is damaged, or from a newer Oncegate") from None
+                if isinstance(error, ReadOnlyError):
+                    link.reconnect()  # its name may lead to the new primary by now
+                if isinstance(error, AskError | TryAgainError | ClusterDownError | ReadOnlyError | OutOfMemoryError):
+                    refusal.maybe_applied = False
+                # MOVED is a kind of AskError. An ASK is not followed: half of a key's records may have moved.
+                if isinstance(error, AskError | ReadOnlyError) and moves < 2:
+                    moves += 1
+                    await topology.refresh()
+                    if topology.links[ref.key[0]] is not link:
+                        continue
+                raise
+
+    async def _claim(self, claim: Claim, take: bool) -> Found:
+        record = HEADER.pack(
+            FORMAT_VERSION, RUNNING, claim.ref.id, claim.fingerprint, claim.rule, claim.token,
+            0, 0, claim.unknown_ttl, claim.lease, 0, len(claim.meta),
+        )  # fmt: skip
+        flags = b"t" * take + b"s" * claim.stated + b"o" * claim.take_over
+        reply = await self._eval(
+            scripts.CLAIM, claim.ref, record + claim.meta, flags, confirm=_claimed if take else None
+        )
+        if isinstance(reply, int):
+            return _VERDICTS[reply]
+        return Found(Verdict.COMPLETED, reply[1] if len(reply) > 1 else None, reply[0])
+
+    async def claim(self, claim: Claim) -> Found:
+        return await self._claim(claim, True)
+
+    async def peek(self, claim: Claim) -> Found:
+        return await self._claim(claim, False)
+
+    async def renew(self, claim: Claim) -> bool:
+        return bool(await self._eval(scripts.RENEW, claim.ref, claim.ref.id, claim.token))
+
+    async def complete(self, claim: Claim, status: int, payload: bytes, ttl: int) -> bool:
+        arguments = (claim.ref.id, claim.token, b"%d" % status, payload, b"%d" % ttl)
+        return bool(await self._eval(scripts.COMPLETE, claim.ref, *arguments, confirm=_always))
+
+    async def release(self, claim: Claim, withdraw: bool = False) -> bool:
+        arguments = (claim.ref.id, claim.token, b"%d" % (WITHDRAWN_FOR * withdraw))
+        return bool(await self._eval(scripts.RELEASE, claim.ref, *arguments, confirm=_always))
+
+    async def abandon(self, claim: Claim) -> bool:
+        return bool(await self._eval(scripts.ABANDON, claim.ref, claim.ref.id, claim.token))
+
+    async def overrule(self, record: Record, resolution: Resolution | None) -> bool:
+        arguments = [record.ref.id, record.token, record.state.encode()]
+        if resolution:
+            arguments += [OPERATOR, b"%d" % resolution.status, resolution.payload, b"%d" % resolution.ttl]
+        return bool(await self._eval(scripts.OVERRULE, record.ref, *arguments, confirm=bool))
+
+    async def _inspect(self, ref: Ref, *arguments: bytes, name: bytes = b"") -> list[tuple[Record, bytes]]:
+        now, *entries = await self._eval(scripts.INSPECT, ref, *arguments, name=name)
+        found = []
+        for data, ttl in entries:
+            _, phase, record_id, fingerprint, _, token, created, deadline, _, _, status, size = HEADER.unpack_from(data)
+            end = HEADER.size + size
+            record = Record(
+                Ref(ref.namespace, ref.key, record_id), state_of(phase, deadline, now), fingerprint, token, created,
+                deadline, max(deadline - now, 0) if phase == LAPSED else 0, None if phase == RUNNING else now + ttl,
+                status, data[HEADER.size : end],
+            )  # fmt: skip
+            found.append((record, data[end:]))
+        return found
+
+    async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
+        return next(iter(await self._inspect(ref, b"load", ref.id)), None)
+
+    async def find(self, namespace: str, key: bytes) -> list[Record]:
+        return [record for record, _ in await self._inspect(Ref(namespace, key, b""), b"find")]
+
+    async def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
+        await self._topology.refresh()
+        seen: set[bytes] = set()  # SCAN may give a name twice
+        async for names in (
+            self._all_names(namespace) if state in (None, State.COMPLETED) else self._unsettled(namespace)
+        ):
+            inspections = []
+            for name in names:
+                if name not in seen and (match := _RECORD_NAME.fullmatch(name)):
+                    seen.add(name)
+                    ref = Ref(namespace, bytes.fromhex((match[1] + match[2]).decode()), b"")
+                    inspections.append(self._inspect(ref, b"one", name=name))
+            for found in await _all(inspections):
+                for record, _ in found:
+                    yield record
+
+    async def _all_names(self, namespace: str) -> AsyncIterator[list[bytes]]:
+        for link in set(self._topology.links):
+            cursor = None
+            while cursor != b"0":
+                pattern = namespace.encode() + b":{??}*"
+                cursor, names = await link.command(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", _PAGE)
+                yield names
+
+    async def _unsettled(self, namespace: str) -> AsyncIterator[list[bytes]]:
+        for bucket, link in enumerate(self._topology.links):
+            for suffix in (b":running", b":lapsed"):
+                cursor = None
+                while cursor != b"0":
+                    name = _bucket_name(namespace, bucket) + suffix
+                    cursor, entries = await link.command(b"ZSCAN", name, cursor or b"0", b"COUNT", _PAGE)
+                    yield entries[::2]
+
+    async def sweep(self, namespace: str) -> Census:
+        buckets = [Ref(namespace, bytes([bucket]), b"") for bucket in range(BUCKETS)]
+        counts = []
+        for start in range(0, BUCKETS, 32):  # in slices, so that requests get their turn
+            counts += await _all([self._eval(scripts.SWEEP, ref) for ref in buckets[start : start + 32]])
+        return Census(sum(count for count, _ in counts), max(age for _, age in counts))
+
+
+async def _all(calls: list[Any]) -> list[Any]:
+    """Like gather, but leaves no call running when one fails."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

@@ -1,0 +1,1 @@
+"""The embedded store: durable, and safe for several workers on one host."""

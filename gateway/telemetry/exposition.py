@@ -1,0 +1,92 @@
+"""The metrics as Prometheus reads them."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from gateway import __version__
+from gateway.telemetry.metrics import BOUNDS, Histogram, Metrics
+
+_EDGES = [*map(str, BOUNDS), "+Inf"]
+
+
+@dataclass
+class Health:
+    """What the main process knows, beside the workers' counts."""
+
+    store: str  # sqlite or redis
+    store_up: bool = False
+    unknown_keys: int = 0
+    oldest_unknown: float = 0.0  # seconds
+    reload_ok: bool = True
+    loaded_at: float = 0.0
+    restart_needed: bool = False
+    workers: int = 0
+    worker_restarts: int = 0
+    draining: bool = False
+
+
+@dataclass(eq=False)
+class Report(Collector):
+    metrics: Metrics
+    health: Health
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        metrics, health = self.metrics, self.health
+        requests = CounterMetricFamily("oncegate_requests", "Requests answered.", labels=["route", "outcome"])
+        for route, counts in metrics.routes.items():
+            for outcome, count in counts.outcomes.items():
+                requests.add_metric([route, outcome], count)
+        yield requests
+
+        for name, part, text in (
+            ("request_duration", "request", "From a request's head to its answer's last byte."),
+            ("upstream_duration", "upstream", "From connecting to the upstream to its last byte."),
+            ("overhead", "overhead", "The time that the gateway and its store add."),
+        ):
+            yield _histograms(
+                name, text, "route", {route: getattr(counts, part) for route, counts in metrics.routes.items()}
+            )
+        yield _histograms("store_duration", "Store operations that worked.", "operation", metrics.store)
+
+        errors = CounterMetricFamily("oncegate_store_errors", "Store operations that failed.", labels=["operation"])
+        for operation, count in metrics.store_errors.items():
+            errors.add_metric([operation], count)
+        yield errors
+        yield CounterMetricFamily("oncegate_worker_restarts", "Workers that died.", health.worker_restarts)
+
+        for name, text, value in (
+            ("in_flight", "Requests being worked on, waiting ones included.", metrics.in_flight),
+            ("waiting", "Duplicates that wait for a first request.", metrics.waiting),
+            ("pending_writes", "Store writes that failed and are being retried.", metrics.pending_writes),
+            ("unknown_keys", "Unresolved unknown keys in the store, whichever gateway ran them.", health.unknown_keys),
+            ("unknown_oldest_age_seconds", "How long the oldest of them has been unknown.", health.oldest_unknown),
+            ("store_up", "Whether the last check of the store worked.", health.store_up),
+            ("config_last_reload_successful", "Whether the last reload worked.", health.reload_ok),
+            ("config_last_reload_success_timestamp_seconds", "When the running rules were loaded.", health.loaded_at),
+            (
+                "config_restart_needed",
+                "Whether the file holds changes that only a restart applies.",
+                health.restart_needed,
+            ),
+            ("workers", "Workers that are serving.", health.workers),
+        ):
+            yield GaugeMetricFamily(f"oncegate_{name}", text, value)
+        build = GaugeMetricFamily("oncegate_build_info", "Always 1.", labels=["version", "python", "store"])
+        build.add_metric([__version__, platform.python_version(), health.store], 1)
+        yield build
+
+
+def _histograms(name: str, text: str, label: str, histograms: dict[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(f"oncegate_{name}_seconds", text, labels=[label])
+    for value, histogram in histograms.items():
+        family.add_metric([value], list(zip(_EDGES, accumulate(histogram.counts), strict=True)), histogram.total)
+    return family

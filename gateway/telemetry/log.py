@@ -1,0 +1,92 @@
+"""The log: JSON lines, or readable ones on a terminal. It never holds a credential, a query or a body."""
+
+import logging
+import os
+import time
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from gateway.core.text import printable
+from gateway.telemetry.output import Output
+from gateway.telemetry.trace import Trace
+
+_MAX_PATH = 1024
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+class _Access(msgspec.Struct, gc=False):
+    time: str
+    level: str
+    event: str
+    request_id: str
+    method: str
+    path: str
+    route: str
+    key: str | None
+    outcome: str
+    status: int
+    duration_ms: float
+    upstream_ms: float
+    store_ms: float
+    waited_ms: float
+
+
+def event(name: str, message: str, level: int = logging.INFO, **fields: object) -> None:
+    logging.getLogger("gateway").log(level, "%s", message, extra={"event": name, "fields": fields})
+
+
+@lru_cache(maxsize=1)
+def _timestamp(milliseconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(milliseconds // 1000)) + f".{milliseconds % 1000:03}Z"
+
+
+def _now() -> str:
+    return _timestamp(time.time_ns() // 1_000_000)
+
+
+class Log(logging.Handler):
+    """Takes over the process's logging. Access lines go round it, which saves 30 µs a request."""
+
+    def __init__(self, descriptor: int = 1, readable: bool | None = None) -> None:
+        super().__init__()
+        self._output = Output(descriptor)
+        self._readable = os.isatty(descriptor) if readable is None else readable
+        logging.basicConfig(handlers=[self], level=logging.WARNING, force=True)
+        logging.getLogger("gateway").setLevel(logging.INFO)
+        logging.captureWarnings(True)
+
+    def access(self, trace: Trace, seconds: float) -> None:
+        path = trace.path[:_MAX_PATH].decode("latin-1")
+        if self._readable:
+            key = "" if trace.key is None else f" key={trace.key!r}"
+            line = (
+                f"{_now()[11:-1]} {trace.status or '---'} {trace.outcome:<9} {trace.method} {path} "
+                f"{seconds * 1000:.1f}ms route={trace.route}{key} id={trace.request_id}"
+            )
+            self._output.write(printable(line).encode())
+        else:
+            entry = _Access(
+                _now(), "info", "request", trace.request_id, trace.method, path, trace.route, trace.key,
+                trace.outcome, trace.status,
+                seconds * 1e5 // 1 / 100, trace.upstream * 1e5 // 1 / 100,  # several times cheaper than round()
+                trace.store * 1e5 // 1 / 100, trace.waited * 1e5 // 1 / 100,
+            )  # fmt: skip
+            self._output.write(_encode(entry))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields: dict[str, Any] = getattr(record, "fields", {})
+        message = logging.Formatter().format(record).encode(errors="backslashreplace").decode()
+        level = record.levelname.lower()
+        if self._readable:
+            details = "".join(f" {name}={value!r}" for name, value in fields.items() if str(value) not in message)
+            text = f"{_now()[11:-1]} {'' if level == 'info' else level + ': '}{message}{details}"
+            self._output.write("\n    ".join(map(printable, text.split("\n"))).encode())
+        else:
+            name = getattr(record, "event", "log")
+            self._output.write(_encode({"time": _now(), "level": level, "event": name, "message": message, **fields}))
+
+    def close(self) -> None:
+        self._output.close()
+        super().close()

@@ -1,0 +1,79 @@
+"""A worker's counts. They are plain numbers, which cost little and add up over processes."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gateway.core.problems import KINDS
+from gateway.telemetry.trace import Trace
+
+OUTCOMES = (
+    "executed", "replayed", "released", "passed", "client_closed", "would_execute", "would_replay", "would_reject",
+    *KINDS,
+)  # fmt: skip
+STORE_OPERATIONS = ("claim", "peek", "load", "renew", "complete", "release", "abandon")
+BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
+
+
+@dataclass(slots=True)
+class Histogram:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    total: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.total += seconds
+
+    def add(self, other: "Histogram") -> None:
+        self.counts = [ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)]
+        self.total += other.total
+
+
+@dataclass(slots=True)
+class RouteCounts:
+    outcomes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+    request: Histogram = field(default_factory=Histogram)
+    upstream: Histogram = field(default_factory=Histogram)
+    overhead: Histogram = field(default_factory=Histogram)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.routes: dict[str, RouteCounts] = {}
+        self.store = {operation: Histogram() for operation in STORE_OPERATIONS}
+        self.store_errors = dict.fromkeys(STORE_OPERATIONS, 0)
+        self.in_flight = 0
+        self.waiting = 0
+        self.pending_writes = 0
+
+    def expect(self, routes: Iterable[str]) -> None:
+        """Makes series exist before traffic, so that a first error shows as an increase."""
+        for route in routes:
+            if route not in self.routes:
+                self.routes[route] = RouteCounts()
+
+    def count(self, trace: Trace, seconds: float) -> None:
+        counts = self.routes[trace.route]
+        counts.outcomes[trace.outcome] += 1
+        counts.request.observe(seconds)
+        if trace.upstream:
+            counts.upstream.observe(trace.upstream)
+        overhead = seconds - trace.upstream - trace.waited
+        counts.overhead.observe(overhead if overhead > 0 else 0.0)
+
+    def add(self, other: "Metrics", gauges: bool = True) -> None:
+        self.expect(other.routes)
+        for route, theirs in other.routes.items():
+            ours = self.routes[route]
+            for outcome, count in theirs.outcomes.items():
+                ours.outcomes[outcome] += count
+            ours.request.add(theirs.request)
+            ours.upstream.add(theirs.upstream)
+            ours.overhead.add(theirs.overhead)
+        for operation in STORE_OPERATIONS:
+            self.store[operation].add(other.store[operation])
+            self.store_errors[operation] += other.store_errors[operation]
+        if gauges:
+            self.in_flight += other.in_flight
+            self.waiting += other.waiting
+            self.pending_writes += other.pending_writes

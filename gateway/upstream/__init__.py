@@ -1,0 +1,1 @@
+"""The HTTP client for upstreams. It reports one of: not sent, answered, unknown."""
