@@ -1,0 +1,55 @@
+"""Options and output that the commands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from gateway.core.headers import Headers, parse_line
+from gateway.core.text import printable
+
+Config = Annotated[
+    Path | None, typer.Option("--config", "-c", envvar="ONCEGATE_CONFIG", metavar="FILE", help="The YAML file.")
+]
+Upstream = Annotated[str | None, typer.Option(metavar="URL", help="The API behind the gateway.")]
+Listen = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.", show_default="127.0.0.1:8080")
+]
+AdminListen = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Health, metrics and status page.", show_default="127.0.0.1:8081"),
+]
+Store = Annotated[
+    str | None, typer.Option(metavar="URL", help="Where records are kept.", show_default="sqlite:///oncegate.db")
+]
+HeaderLines = Annotated[
+    list[str] | None, typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="May be repeated.")
+]
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    print("\n".join(map(printable, f"oncegate: {message}".split("\n"))), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def headers_from(lines: list[str] | None) -> Headers:
+    try:
+        return [parse_line(line) for line in lines or ()]
+    except ValueError as error:
+        fail(str(error))
+
+
+def read_file(name: str, limit: int) -> bytes:
+    """Reads at most one byte past `limit`. `-` is standard input."""
+    try:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            return file.read(limit + 1)
+    except OSError as error:
+        fail(f"can't read {name}: {error.strerror}")
+
+
+def print_pairs(pairs: list[tuple[str, object]], indent: str = "") -> None:
+    width = max(len(name) for name, _ in pairs)
+    for name, value in pairs:
+        print(printable(f"{indent}{name:<{width}}  {value}"))

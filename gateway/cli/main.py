@@ -1,0 +1,43 @@
+"""Ties the commands together."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gateway import __version__
+from gateway.cli import check, demo, explain, keys, run
+from gateway.config.document import ConfigError
+
+app = typer.Typer(
+    help="A reverse proxy that makes an HTTP API safe to retry.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, secrets among them
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run.run, demo.demo, check.check, explain.explain, check.schema):
+    app.command()(command)
+app.add_typer(keys.app, name="keys")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"oncegate {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="oncegate")
+    except ConfigError as error:
+        sys.exit(str(error))

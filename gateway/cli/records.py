@@ -1,0 +1,50 @@
+"""Records on a terminal. Keys are never cut or wrapped, so that they can be copied."""
+
+from typing import TextIO
+
+from gateway.admin.desk import View
+from gateway.core.text import printable
+
+LIST_HEAD = f"{'STATE':<10} {'STATUS':<6} {'SINCE':<20} {'ID':<32} {'ROUTE':<16} KEY"
+
+_MEANING = {
+    "in_flight": "it is running now",
+    "unknown": "it may have run: ask the upstream, then resolve or release it",
+    "completed": "it ran",
+}
+_BODY_SHOWN = 4000
+
+
+def print_line(record: View) -> None:
+    start = f"{record['state']:<10} {record['status'] or '-':<6} {record['since'][:19]}Z {record['id']}"
+    print(printable(f"{start} {record['route']:<16} {record['key']}"))
+
+
+def print_record(record: View, file: TextIO | None = None) -> None:
+    meaning = "resolved by an operator" if record["resolved_by_operator"] else _MEANING[record["state"]]
+    fields = {
+        "Key": record["key"],
+        "State": f"{record['state']} ({meaning})",
+        "Status": record["status"],
+        "Request": f"{record['method']} {record['path']}",
+        "Route": record["route"],
+        "Request id": record["request_id"],
+        "First seen": record["created"],
+        "Since": record["since"],
+        "Expires": record["expires"],
+        "Id": record["id"],
+        "Response": record.get("response_error"),
+    }
+    lines = [f"{name:<11} {value}" for name, value in fields.items() if value is not None]
+    if response := record.get("response"):
+        lines += ["", *(f"{name}: {value}" for name, value in response["headers"]), "", *_body(response)]
+    print(*map(printable, lines), "", sep="\n", file=file)
+
+
+def _body(response: View) -> list[str]:
+    if not response["stored"]:
+        return ["(the response was too large to keep)"]
+    if "body" not in response:
+        return ["(a binary body; --json gives it in base64)"]
+    body: str = response["body"]
+    return body[:_BODY_SHOWN].splitlines() + (["(--json gives the rest)"] if len(body) > _BODY_SHOWN else [])

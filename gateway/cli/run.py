@@ -1,0 +1,46 @@
+"""`oncegate run`."""
+
+from collections.abc import Coroutine
+from typing import Annotated, Any
+
+import typer
+import uvloop
+
+from gateway.cli.common import AdminListen, Config, Listen, Store, Upstream, fail
+from gateway.config.loading import Sources
+from gateway.telemetry.log import Log
+
+
+def run(
+    upstream: Upstream = None,
+    config: Config = None,
+    listen: Listen = None,
+    admin_listen: AdminListen = None,
+    store: Store = None,
+    workers: Annotated[
+        str | None, typer.Option(metavar="N", help="Processes that serve requests.", show_default="1")
+    ] = None,
+    allow_volatile_store: Annotated[
+        bool, typer.Option("--allow-volatile-store", help="Accept a Redis that can forget keys.")
+    ] = False,
+) -> None:
+    """Run the gateway in front of an API."""
+    from gateway.server.gateway import Gateway  # slow to import, and the other commands don't need it
+
+    flags = {
+        "--upstream": upstream, "--listen": listen, "--admin-listen": admin_listen, "--store": store,
+        "--workers": workers, "--allow-volatile-store": "true" if allow_volatile_store else None,
+    }  # fmt: skip
+    log = Log()
+    serve(Gateway(Sources(config, flags), log).run(), log)
+
+
+def serve(main: Coroutine[Any, Any, None], log: Log) -> None:
+    from gateway.server.listening import StartError
+
+    try:
+        uvloop.run(main)
+    except StartError as error:
+        fail(str(error))
+    finally:
+        log.close()

@@ -1,0 +1,60 @@
+"""Carries a response to the client."""
+
+import asyncio
+
+from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.engine.call import Call
+from gateway.upstream.reply import Reply
+
+
+async def stream(call: Call, reply: Reply) -> None:
+    """The rest of a started response, at the client's pace. It ends early if the client leaves."""
+    chunk = reply.take()
+    while not reply.done:
+        await call.write(chunk, True)
+        if call.client.gone:
+            return
+        chunk = await reply.read(call.rules.give_up_after)
+    await call.write(chunk)
+
+
+class Relay:
+    """Follows a recording, so that a slow client never holds up the exchange with the upstream."""
+
+    def __init__(self, call: Call, reply: Reply, recording: Spool) -> None:
+        self._call = call
+        self._recording = recording
+        self._allowed = 0
+        self._last = False
+        self._moved = asyncio.Event()
+        self._task = asyncio.create_task(self._follow(reply))
+
+    def allow(self) -> None:
+        """Lets the client have all that is recorded so far."""
+        self._allowed = self._recording.size
+        self._moved.set()
+
+    async def catch_up(self) -> None:
+        self._last = True
+        self.allow()
+        await self._task
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+    async def _follow(self, reply: Reply) -> None:
+        call = self._call
+        await call.start(reply.status, reply.headers)
+        sent = 0
+        if not self._allowed:
+            await call.write(b"", True)  # an event stream's head must not wait for its first event
+        while not call.client.gone:
+            if sent < self._allowed:
+                chunk = await self._recording.read(sent, min(self._allowed - sent, IN_MEMORY))
+                sent += len(chunk)
+                await call.write(chunk, True)
+            elif self._last:
+                return
+            else:
+                self._moved.clear()
+                await self._moved.wait()

@@ -1,0 +1,1 @@
+"""The ASGI app: match a route, then pass the request through or protect it."""

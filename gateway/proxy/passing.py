@@ -1,0 +1,54 @@
+"""Unprotected requests: streamed both ways, and never near the store."""
+
+import logging
+from time import monotonic
+
+from gateway.engine import answers
+from gateway.engine.call import Call
+from gateway.engine.relay import stream
+from gateway.proxy.upload import ClientLeft, Upload
+from gateway.telemetry.log import event
+from gateway.upstream.errors import MaybeSent, NotSent
+from gateway.upstream.reply import Reply
+
+_CHUNKED = [(b"Transfer-Encoding", b"chunked")]
+_UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+
+
+async def pass_through(call: Call, upload: Upload, observed: list[Reply] | None = None) -> None:
+    """An observer gets the reply in `observed`, and hears its head even if the client leaves."""
+    client, transport = call.client, call.origin.transport
+    started = monotonic()
+    reply = None
+    try:
+        body = upload.chunks() if client.websocket else await upload.to_forward()
+        connection = transport.reuse() or await transport.connect(call.rules.timeout)
+        if client.websocket:
+            reply = connection.send(call.upstream_head(_UPGRADE), body, "tunnel")
+        elif call.request.chunked:
+            reply = connection.send(call.upstream_head(_CHUNKED), body, "chunked")
+        else:
+            reply = connection.send(call.upstream_head(), body)
+        if observed is None:
+            client.on_leave = reply.abort
+        else:
+            observed.append(reply)
+        if not await reply.head(call.rules.timeout):
+            raise answers.unprotected("upstream_timeout", call.method)
+        call.outcome = "passed"
+        client.on_leave = reply.abort
+        await call.start(reply.status, reply.headers + _UPGRADE if reply.status == 101 else reply.headers)
+        await stream(call, reply)
+    except NotSent as error:
+        event("upstream_error", str(error), logging.WARNING, request_id=call.request_id)
+        raise answers.unreachable() from None
+    except MaybeSent as error:
+        if client.gone or call.status == 101:
+            raise ClientLeft from None
+        event("upstream_error", f"No whole response: {error}", logging.WARNING, request_id=call.request_id)
+        raise answers.unprotected("outcome_unknown", call.method) from None
+    finally:
+        client.on_leave = None
+        call.upstream = monotonic() - started
+        if reply and reply.wire:
+            reply.abort()

@@ -1,0 +1,1 @@
+"""Processes, listeners, signals, reload and drain."""

@@ -1,0 +1,272 @@
+"""A client's connection, as uvicorn's HTTP protocol.
+
+Uvicorn's own loses the body of an h2c request, turns trailers into headers, lowers the case of
+names, chunks for HTTP/1.0 and has no limit on a slow or endless head.
+"""
+
+import asyncio
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from math import inf
+from time import monotonic
+from typing import Any, cast
+
+from gateway.aio.alarm import Alarm
+from gateway.aio.tasks import wake
+from gateway.config.schema import Limits
+from gateway.core.headers import Headers
+from gateway.core.problems import Problem
+from gateway.engine.call import Message, Receive, Send
+from gateway.server.cycle import Cycle
+from gateway.server.reader import RequestReader
+
+_HIGH_WATER = 64 * 1024
+_MAX_PIPELINED = 64
+# Closing on unread bytes resets the connection, and the client would lose an early answer.
+_LINGER = 30.0
+# A request may be on its way on an idle connection when the gateway is told to stop.
+_LAST_CALL = 0.5
+
+
+@dataclass
+class House:
+    """What a worker's connections share."""
+
+    app: Callable[[Message, Receive, Send], Coroutine[Any, Any, None]]
+    limits: Limits
+    doors: set["FrontDoor"] = field(default_factory=set)
+    tasks: dict[Cycle, asyncio.Task[None]] = field(default_factory=dict)
+    closing: bool = False
+
+
+class FrontDoor(RequestReader, asyncio.Protocol):
+    def __init__(self, house: House, **_uvicorn: object) -> None:
+        super().__init__(house.limits.max_header_size)
+        self._house = house
+        self._limits = house.limits
+        self._create_task = asyncio.get_running_loop().create_task
+        self._alarm = Alarm(self._on_alarm)
+        self._stall: asyncio.TimerHandle | None = None
+        self._queue: deque[tuple[Message, Cycle]] = deque()
+        self._answering: Cycle | None = None
+        self._reading: Cycle | None = None
+        self._timing_head = False
+        self._paused = False
+        self._ended = False  # no more requests will be answered
+        self.closing = house.closing  # the next response is the last
+        self.writable: asyncio.Future[None] | None = None
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        peer = transport.get_extra_info("peername")
+        # Twice the requests, so that a full worker can still say `overloaded`.
+        if not peer or len(self._house.doors) >= max(2 * self._limits.max_in_flight, 1000):
+            self._ended = True
+            self._transport.abort()
+            return
+        self._house.doors.add(self)
+        self._peer = peer[0].removeprefix("::ffff:"), peer[1]
+        self._scheme = "https" if transport.get_extra_info("sslcontext") else "http"
+        self._alarm.set(monotonic() + (_LAST_CALL if self.closing else self._limits.header_timeout))
+
+    def data_received(self, data: bytes) -> None:
+        if self._ended:
+            return
+        self.feed(data)
+        if self._answering is None:
+            self._next()
+        elif self._queue:
+            self._pause()
+
+    def eof_received(self) -> bool:
+        cycle = self._answering
+        # An old client closes its half, and waits. Any other has left.
+        return bool(cycle and cycle.complete and not cycle.keep_alive and self._scheme == "http")
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._ended = True
+        self._house.doors.discard(self)
+        self.stop_reading()
+        self._alarm.close()
+        self._queue.clear()
+        self.resume_writing()
+        if self._answering:
+            self._answering.leave()
+        self._answering = self._reading = None
+
+    def pause_writing(self) -> None:
+        loop = asyncio.get_running_loop()
+        self.writable = loop.create_future()
+        self._stall = loop.call_later(self._limits.body_timeout, self._transport.abort)
+
+    def resume_writing(self) -> None:
+        wake(self.writable)
+        if self._stall:
+            self._stall.cancel()
+        self.writable = self._stall = None
+        if self._answering is None and not self._ended:
+            self._next()
+
+    # What the reader finds
+
+    def on_request(
+        self,
+        method: str,
+        target: bytes,
+        version: str,
+        headers: Headers,
+        keep_alive: bool,
+        expects: bool,
+        websocket: bool,
+    ) -> None:
+        self._timing_head = False
+        cycle = self._reading = Cycle(self, target, method == "HEAD", version == "1.0", keep_alive)
+        cycle.expects_continue = expects
+        cycle.websocket = websocket
+        scope = {
+            "type": "http", "http_version": version, "method": method, "scheme": self._scheme,
+            "headers": headers, "client": self._peer, "oncegate.client": cycle,
+        }  # fmt: skip
+        self._queue.append((scope, cycle))
+
+    def on_data(self, data: bytes) -> None:
+        if cycle := self._reading:
+            cycle.chunks.append(data)
+            cycle.buffered += len(data)
+            if cycle.buffered > _HIGH_WATER:
+                self._pause()
+            if cycle.waiter:
+                wake(cycle.waiter)
+
+    def on_request_complete(self) -> None:
+        if cycle := self._reading:
+            self._reading = None
+            cycle.complete = True
+            if cycle.waiter:
+                wake(cycle.waiter)
+            if not cycle.keep_alive or len(self._queue) >= _MAX_PIPELINED:
+                cycle.keep_alive = False
+                self.stop_reading()
+
+    def on_malformed(self, problem: Problem) -> None:
+        if cycle := self._reading:
+            cycle.error = problem
+            wake(cycle.waiter)
+            if cycle is not self._answering:
+                cycle.refusal = problem  # nothing of it has been forwarded, and nothing will be
+        else:
+            self.on_request("-", b"", "1.1", [], False, False, False)
+            self._queue[-1][1].refusal = problem
+
+    # What a cycle needs
+
+    def write(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def wait_for_body(self, cycle: Cycle) -> None:
+        assert cycle.waiter
+        self._resume()
+        if not cycle.websocket:
+            self._alarm.set(monotonic() + self._limits.body_timeout)
+        await cycle.waiter
+        if cycle is self._answering:
+            self._alarm.due = inf
+
+    def on_response_complete(self, cycle: Cycle) -> None:
+        self._answering = None
+        if cycle.keep_alive:
+            self._next()
+            return
+        wake(cycle.waiter)
+        self._ended = True
+        if (cycle.complete and not self._queue) or cycle.tunnel or self._transport.is_closing():
+            self._transport.close()
+            self._alarm.set(monotonic() + self._limits.body_timeout)
+        else:
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
+            self._resume()
+            self._alarm.set(monotonic() + (_LAST_CALL if self.closing else _LINGER))
+
+    # The connection's own life
+
+    def _next(self) -> None:
+        if self.writable:
+            self._pause()  # a client that doesn't read gets no more answers
+            self._alarm.due = inf
+        elif self._queue:
+            scope, cycle = self._queue.popleft()
+            self._answering = cycle
+            self._alarm.due = inf
+            self._house.tasks[cycle] = self._create_task(self._serve(scope, cycle))
+        else:
+            if self._paused:
+                self._resume()
+            if self.in_head:
+                if not self._timing_head:
+                    self._timing_head = True
+                    self._alarm.set(monotonic() + self._limits.header_timeout)
+            elif self._alarm.due == inf:
+                self._alarm.set(monotonic() + (_LAST_CALL if self.closing else self._limits.keep_alive))
+
+    async def _serve(self, scope: Message, cycle: Cycle) -> None:
+        try:
+            await self._house.app(scope, cycle.receive, cycle.send)
+        finally:
+            del self._house.tasks[cycle]
+            if not cycle.finished:
+                self._cut(cycle)
+
+    def _cut(self, cycle: Cycle) -> None:
+        """Ends a response so that the client can tell that it is not whole."""
+        if cycle.legacy and not self._transport.is_closing():
+            # Its body may end with the connection, so only a reset says so.
+            self._transport.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            )
+            self._transport.abort()
+        self._ended = True
+        self._transport.close()
+        self._alarm.set(monotonic() + self._limits.body_timeout)
+
+    def _on_alarm(self) -> None:
+        if self._ended:
+            self._transport.abort()
+        elif self._answering or self.in_head:
+            if self._answering is None or self._answering is self._reading:
+                self._refuse(
+                    Problem("request_timeout", "The request arrived too slowly, and was dropped. Send it again.")
+                )
+            if self._answering is None:
+                self._next()
+        else:
+            self._ended = True
+            self._transport.close()
+            self._alarm.set(monotonic() + _LAST_CALL)  # TLS waits for a goodbye, which may never come
+
+    def _pause(self) -> None:
+        if not self._paused and not self._transport.is_closing():
+            self._paused = True
+            self._transport.pause_reading()
+
+    def _resume(self) -> None:
+        if self._paused and not self._transport.is_closing():
+            self._paused = False
+            self._transport.resume_reading()
+
+    def shutdown(self) -> None:
+        """Answers what has begun, and then closes."""
+        self.closing = True
+        if self._answering and self._answering.tunnel:
+            self._transport.close()  # a WebSocket never ends by itself, and its client reconnects
+        elif not self._answering and not self.in_head and not self._transport.get_write_buffer_size():
+            self._alarm.set(monotonic() + _LAST_CALL)
+
+    def abort(self) -> None:
+        self._transport.abort()

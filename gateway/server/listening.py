@@ -1,0 +1,61 @@
+"""Ports, and uvicorn on them."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import ssl
+from typing import Any
+
+import uvicorn
+
+from gateway.config.values import Listen
+
+_BACKLOG = 4096
+
+
+class StartError(Exception):
+    """The gateway can't start. The message is for the operator."""
+
+
+def bind(address: Listen, setting: str, flag: str) -> socket.socket:
+    try:
+        options = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        family, *_, where = min(options, key=lambda option: option[0] != socket.AF_INET)
+        return socket.create_server(where, family=family, backlog=_BACKLOG, dualstack_ipv6=address.host == "::")
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            reason = "the port is already in use"
+        else:
+            reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0].lower()
+        raise StartError(f"can't listen on {address}: {reason}. Choose another with {flag} or `{setting}`.") from None
+
+
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
+    return f"{scheme}://{Listen(*listener.getsockname()[:2])}"
+
+
+class Server:
+    """Uvicorn without its signal handling and shutdown, which know nothing of leases and pending writes."""
+
+    def __init__(self, app: Any, tls: ssl.SSLContext | None = None, **options: Any) -> None:
+        config = uvicorn.Config(
+            app, interface="asgi3", lifespan="off", ws="none", log_config=None, access_log=False, workers=1,
+            proxy_headers=False, server_header=False, date_header=False, backlog=_BACKLOG, **options,
+        )  # fmt: skip
+        config.load()
+        config.ssl = tls
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+
+    async def start(self, listener: socket.socket) -> None:
+        await self._server.startup([listener])
+
+    def stop_accepting(self) -> None:
+        for server in self._server.servers:
+            server.close()
+
+    async def stop(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._server.shutdown()
