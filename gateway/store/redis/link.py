@@ -38,7 +38,8 @@ class Link(Batcher[Op]):
             "password": login.password, "protocol": 2, "driver_info": None,
             "socket_timeout": None, "socket_connect_timeout": None,  # each batch has a deadline instead
         }  # fmt: skip
-        self._connection = Connection(**options) if login.tls is None else SSLConnection(**options | login.tls)
+        options.update(login.tls or {})
+        self._connection = Connection(**options) if login.tls is None else SSLConnection(**options)
         self._ready = False
         self._stale = False
         self.refusal: StoreRefused | None = None  # why the last connection was given up, if for good

@@ -54,7 +54,8 @@ end
 
 local function read(name)
   local data = call('GETRANGE', name, 0, HEADER_SIZE - 1)
-  return data ~= '' and parse(name, data) or nil
+  if data ~= '' or call('EXISTS', name) > 0 then return parse(name, data) end
+  return nil
 end
 
 local function read_own(id)

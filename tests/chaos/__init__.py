@@ -1,0 +1,1 @@
+"""The chaos checker: `make chaos`, or `python -m tests.chaos --help`."""

@@ -1,0 +1,50 @@
+import argparse
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.chaos.checks import figures, violations
+from tests.chaos.run import run
+from tests.chaos.world import STORES
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description="Checks the four promises under faults.")
+    parser.add_argument("--seed", type=int, default=1, help="fixes the clients' and the nemesis's choices, not timing")
+    parser.add_argument("--requests", type=int, default=200_000, help="at least this many, over all stores")
+    parser.add_argument("--faults", type=int, default=200, help="likewise")
+    parser.add_argument("--stores", nargs="+", choices=list(STORES), default=list(STORES))
+    options = parser.parse_args()
+
+    total, broken = Counter(), False
+    for kind in options.stores:
+        folder = Path(tempfile.mkdtemp(prefix=f"oncegate-chaos-{kind}-"))
+        share = len(options.stores)
+        history = run(folder, kind, options.seed, options.requests / share, options.faults / share)
+        total.update(figures(history))
+        print(f"{kind}: {_line(figures(history))}\n  faults: {_line(Counter(sorted(history.faults)))}")
+        found = {**violations(history), "no traceback": history.tracebacks}
+        for promise, cases in found.items():
+            print(
+                f"  {promise}: {f'BROKEN {len(cases)} times' if cases else 'holds'}",
+                *cases[:5],
+                sep="\n    ",
+                flush=True,
+            )
+        if any(found.values()):
+            broken = True
+            history.save(folder / "history.json")
+            print(f"  the history and the logs are in {folder}")
+        else:
+            shutil.rmtree(folder)
+    print(f"total: {_line(total)}")
+    return broken
+
+
+def _line(counts):
+    return "; ".join(f"{name} {count:,}" for name, count in counts.items())
+
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+"""One check for each of the four promises. Each yields its violations."""
+
+from collections import Counter, defaultdict
+
+# The gateway's answers that tell a client "this attempt was not run".
+_NOT_RUN = {
+    "upstream_unreachable",
+    "store_unavailable",
+    "overloaded",
+    "request_in_progress",
+    "key_reused",
+    "caller_changed",
+}
+
+
+def at_most_once(history):
+    acted = [execution for execution in history.executions if not execution.declined]
+    for field in ("caller", "request"):  # a record is a caller's; the guard covers a request
+        for (key, value), count in Counter((e.key, getattr(e, field)) for e in acted).items():
+            if count > 1:
+                yield f"{key} ran {count} times for the {field} {value}"
+    for attempt, count in Counter(execution.attempt for execution in history.executions).items():
+        if count > 1:
+            yield f"attempt {attempt} was sent {count} times"
+
+
+def exact_replay(history):
+    executions = {execution.id: execution for execution in history.executions}
+    for attempt in history.attempts:
+        if attempt.status and not attempt.code:
+            source = executions.get(attempt.execution)
+            if source is None or attempt.essence not in (None, source.essence):
+                yield f"attempt {attempt.id} got a response that the upstream never sent"
+            elif (source.key, source.request) != (attempt.key, attempt.request):
+                yield f"attempt {attempt.id} got the response to another request"
+            elif attempt.replayed == (source.attempt == attempt.id):
+                yield f"attempt {attempt.id} has the wrong Idempotent-Replayed"
+            elif attempt.replayed and source.declined:
+                yield f"attempt {attempt.id} got a replay of a 429"
+
+
+def no_leak(history):
+    callers = {execution.id: execution.caller for execution in history.executions}
+    for attempt in history.attempts:
+        if callers.get(attempt.execution, attempt.caller) != attempt.caller:
+            yield f"attempt {attempt.id} by {attempt.caller} got the response of {callers[attempt.execution]}"
+
+
+def no_guess(history):
+    reached = {execution.attempt for execution in history.executions}
+    acted = {execution.key for execution in history.executions if not execution.declined}
+    for attempt in history.attempts:
+        if attempt.code in _NOT_RUN and attempt.id in reached:
+            yield f"attempt {attempt.id} was told {attempt.code}, but reached the upstream"
+        if attempt.code == "caller_changed" and attempt.key not in acted:
+            yield f"attempt {attempt.id} was told that its request had run, and it had not"
+        if attempt.final and attempt.code == "request_in_progress":
+            yield f"{attempt.key} is still in progress"
+        if attempt.code == "internal_error":
+            yield f"attempt {attempt.id} made the gateway fail"
+    for record in history.unsettled:
+        if record["state"] == "in_flight":
+            yield f"{record['key']} is in flight with no owner"
+
+
+PROMISES = {"at most once": at_most_once, "exact replay": exact_replay, "no leak": no_leak, "no guess": no_guess}
+
+
+def violations(history):
+    return {name: list(check(history)) for name, check in PROMISES.items()}
+
+
+def figures(history):
+    sent = defaultdict(list)
+    for execution in history.executions:
+        sent[execution.attempt].append(execution)
+    unknown = [record for record in history.unsettled if record["state"] == "unknown"]
+    return {
+        "requests": len(history.attempts),
+        "keys": len({attempt.key for attempt in history.attempts}),
+        "faults": len(history.faults),
+        "executions": sum(not execution.declined for execution in history.executions),
+        "replays": sum(attempt.replayed for attempt in history.attempts),
+        "unknown": len(unknown),
+        # The cost to users: a person has to release these, though nothing happened.
+        "unknown, never arrived": sum(record["request_id"] not in sent for record in unknown),
+    }

@@ -1,0 +1,120 @@
+"""Seeded clients that retry, double-click, hang up, change their minds and borrow each other's keys."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import random
+import re
+
+from tests.chaos.history import Attempt, essence
+from tests.harness.client import encode
+
+_PATIENCE = 1.5
+
+
+class Clients:
+    def __init__(self, ports, history, seed):
+        self._ports = ports
+        self._history = history
+        self._seed = seed
+        self._numbers = itertools.count()
+        self._idle = {port: [] for port in ports}
+        self._payments = []
+        self.going = True
+
+    async def run(self, count):
+        await asyncio.gather(*(self._client(number) for number in range(count)))
+
+    async def retry_everything(self, count):
+        """Once the faults have ended: a key that the store forgot runs again now, and a stuck one shows."""
+        rng, payments = random.Random(self._seed), iter(self._payments)
+
+        async def client():
+            for payment in payments:
+                await self._attempt(rng, *payment, final=True)
+
+        await asyncio.gather(*(client() for _ in range(count)))
+        for _, writer in itertools.chain(*self._idle.values()):
+            writer.close()
+
+    async def _client(self, number):
+        rng = random.Random(f"{self._seed}-{number}")
+        for serial in itertools.count():
+            if not self.going:
+                return
+            key, caller, request = payment = f"key-{number}-{serial}", f"user-{number}", f"pay-{rng.randrange(10**6)}"
+            self._payments.append(payment)
+            # What happens at the same moment as the payment, or after it.
+            company = rng.choice([
+                [], [], [payment], [payment] * 3, [(key, "stranger", request)], [(key, "stranger", "other")],
+                [(key, caller, "changed")],
+            ])  # fmt: skip
+            rngs = [random.Random(rng.random()) for _ in range(len(company) + 1)]
+            if rng.random() < 0.5:
+                await asyncio.gather(
+                    *(self._persist(r, *one) for r, one in zip(rngs, [payment, *company], strict=True))
+                )
+            else:
+                for one in [payment, *company]:
+                    await self._persist(rngs[0], *one)
+            if rng.random() < 0.3:
+                await self._attempt(rngs[0], *self._payments[int(rng.random() * len(self._payments))])
+
+    async def _persist(self, rng, *payment):
+        for _ in range(6):
+            attempt = await self._attempt(rng, *payment)
+            if (
+                attempt.essence
+                and attempt.status not in (409, 429, 503, 504)
+                and attempt.code != "upstream_unreachable"
+            ):
+                return
+            await asyncio.sleep(rng.uniform(0, 0.1))
+
+    async def _attempt(self, rng, key, caller, request, final=False):
+        attempt = Attempt(f"a{next(self._numbers)}", key, caller, request, final)
+        self._history.attempts.append(attempt)
+        plan = {
+            "status": rng.choices([201, 500, 429], [90, 4, 6])[0],
+            "delay": 0
+            if final
+            else rng.choices([0, 0.01, 0.2, 1.2], [70, 26, 3.5, 0.5])[0],  # the last is past `timeout`
+            "size": rng.choices([100, 5000, 200_000], [95, 4.7, 0.3])[0],
+            "chunked": rng.random() < 0.1,
+        }
+        # An application that retries may serialise its JSON differently.
+        body = dict(rng.sample([("what", request), ("currency", "eur")], 2))
+        headers = {"Authorization": caller, "X-Request-Id": attempt.id, "X-What": request, "X-Plan": json.dumps(plan)}
+        patience = 30 if final else rng.uniform(0, 0.01) if rng.random() < 0.05 else _PATIENCE
+        with contextlib.suppress(OSError, EOFError, RuntimeError):
+            async with asyncio.timeout(patience):
+                await self._exchange(rng.choice(self._ports), encode("POST", "/pay", headers, body, key), attempt)
+        return attempt
+
+    async def _exchange(self, port, message, attempt):
+        idle = self._idle[port]
+        while idle and (idle[-1][0].at_eof() or idle[-1][1].is_closing()):
+            idle.pop()[1].close()
+        reader, writer = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", port)
+        try:
+            writer.write(message)
+            first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[:-2]
+            headers = [tuple(line.split(": ", 1)) for line in lines]
+            named = {name.lower(): value for name, value in headers}
+            attempt.status, attempt.execution = int(first.split()[1]), named.get("x-execution")
+            attempt.replayed = "idempotent-replayed" in named
+            if "proxy-status" in named:
+                attempt.code = re.search(r'details="(\w+)"', named["proxy-status"])[1]
+            body = await reader.readexactly(int(named.get("content-length", 0)))
+            while "transfer-encoding" in named:
+                size = int(await reader.readuntil(b"\r\n"), 16)
+                body += (await reader.readexactly(size + 2))[:-2]
+                if not size:
+                    break
+            attempt.essence = essence(attempt.status, headers, body)
+        finally:
+            if attempt.essence and named.get("connection") != "close":
+                idle.append((reader, writer))
+            else:
+                writer.transport.abort()

@@ -1,0 +1,63 @@
+"""One run on one store: load, faults, calm, a last retry of every key, and a look into the store."""
+
+import asyncio
+import contextlib
+import json
+import random
+import time
+
+import uvloop
+
+from tests.chaos.clients import Clients
+from tests.chaos.history import Execution, History
+from tests.chaos.world import LEASE, World
+from tests.harness.processes import wait_for
+
+CLIENTS = 32
+
+
+def run(folder, kind, seed, requests, faults, rules=None, only=None):
+    """Goes on until there have been `requests` and `faults`. `only` replaces the list of faults."""
+    world, history = World(folder, kind, rules), History()
+    try:
+        world.start()
+        clients = Clients(world.ports, history, seed)
+
+        def nemesis():
+            rng, deck = random.Random(seed), []
+            try:
+                while len(history.faults) < faults or len(history.attempts) < requests:
+                    time.sleep(rng.uniform(0.3, 1.5))
+                    names = only or world.faults()
+                    deck = deck or rng.sample(names, len(names))  # so that a short run has every kind
+                    history.faults.append(deck.pop())
+                    getattr(world, history.faults[-1])(rng)
+            finally:
+                clients.going = False
+
+        async def main():
+            await asyncio.gather(clients.run(CLIENTS), asyncio.to_thread(nemesis))
+            await asyncio.to_thread(_calm_down, world)
+            await clients.retry_everything(CLIENTS)
+
+        uvloop.run(main())
+        for gateway in world.gateways:
+            history.tracebacks += gateway.faults()
+        history.tracebacks += world.tracebacks
+        history.unsettled = _records(world, "in_flight") + _records(world, "unknown")
+    finally:
+        world.kill()
+    history.executions = [Execution(**json.loads(line)) for line in world.journal.read_text().splitlines()]
+    return history
+
+
+def _records(world, state):
+    return json.loads(world.gateways[0].keys("list", "--state", state, "--json").stdout)
+
+
+def _calm_down(world):
+    """A key that is still in flight after this has no excuse, and the checks will name it."""
+    for gateway in world.gateways:
+        gateway.idle()
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not _records(world, "in_flight"), 5 * LEASE)

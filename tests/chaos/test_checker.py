@@ -1,0 +1,56 @@
+"""A short run of the chaos checker, and proof that it can fail."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.chaos.checks import figures, violations
+from tests.chaos.history import Attempt, Execution, History
+from tests.chaos.run import run
+
+
+def broken(history):
+    return {promise for promise, cases in violations(history).items() if cases}
+
+
+@pytest.mark.parametrize(
+    ("store", "faults"),
+    [
+        ("sqlite", ["kill_gateway", "lock_sqlite", "kill_worker", "kill_upstream"]),
+        ("standalone", ["freeze_gateway", "kill_redis", "cut_redis", "restart_gateway"]),
+        ("cluster", ["fail_over", "freeze_redis", "cut_upstream"]),
+    ],
+)
+def test_the_promises_hold(tmp_path, store, faults):
+    history = run(tmp_path, store, seed=1, requests=1000, faults=len(faults), only=faults)
+    assert violations(history) == {"at most once": [], "exact replay": [], "no leak": [], "no guess": []}
+    assert history.tracebacks == []
+    assert figures(history)["replays"] > 100
+
+
+def test_it_catches_a_gateway_that_takes_over_lapsed_leases(tmp_path):
+    faults = ["kill_gateway"]
+    history = run(tmp_path, "standalone", seed=2, requests=0, faults=4, only=faults, rules={"on_unknown": "retry"})
+    assert "at most once" in broken(history)
+
+
+def test_it_catches_a_store_that_forgets(tmp_path):
+    assert "at most once" in broken(run(tmp_path, "standalone", seed=3, requests=200, faults=1, only=["forget"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "promises"),
+    [
+        ({}, set()),
+        ({"essence": "other bytes"}, {"exact replay"}),
+        ({"request": "pay 6"}, {"exact replay"}),
+        ({"replayed": False}, {"exact replay"}),
+        ({"caller": "eve"}, {"no leak"}),
+        ({"code": "request_in_progress", "final": True}, {"no guess"}),
+        ({"code": "upstream_unreachable", "id": "a1"}, {"no guess"}),
+    ],
+)
+def test_each_check_names_its_own_violation(change, promises):
+    execution = Execution("e1", "a1", "k", "ann", "pay 5", False, "bytes")
+    replay = Attempt("a2", "k", "ann", "pay 5", status=201, replayed=True, execution="e1", essence="bytes")
+    assert broken(History([replace(replay, **change)], [execution])) == promises

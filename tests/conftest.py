@@ -1,0 +1,81 @@
+import contextlib
+import itertools
+import json
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.harness.gateway import TOKEN, Gateway
+from tests.harness.redis import Redis
+from tests.harness.upstream import Upstream
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start(stack):
+    """Starts a server, and kills it after the test."""
+
+    def start(server):
+        stack.callback(server.kill)
+        return server.start()
+
+    return start
+
+
+@pytest.fixture
+def upstream():
+    upstream = Upstream().start()
+    yield upstream
+    upstream.gate.set()
+    upstream.stop()
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    server = Redis(tmp_path_factory.mktemp("redis")).start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def own_redis(start, tmp_path):
+    """For tests that harm it."""
+    return start(Redis(tmp_path))
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store(request, tmp_path):
+    if request.param == "sqlite":
+        return {"url": f"sqlite:///{tmp_path}/oncegate.db"}
+    return {"url": request.getfixturevalue("shared_redis").url, "namespace": uuid.uuid4().hex}
+
+
+@pytest.fixture
+def launch(start, tmp_path, upstream):
+    """Starts a gateway in front of `upstream`, and at the end checks that it logged no traceback."""
+    gateways = []
+    numbers = itertools.count()
+
+    def launch(*flags, file=None, env=None, **settings):
+        name = f"gateway-{next(numbers)}"
+        if file is None:
+            file = tmp_path / f"{name}.yaml"
+            file.write_text(json.dumps({"upstream": upstream.url, "admin": {"token": TOKEN}, **settings}))
+        ports = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
+        env = {"PYTHONWARNINGS": "default", **(env or {})}
+        gateways.append(start(Gateway(file, tmp_path / f"{name}.log", *ports, *flags, env=env)))
+        return gateways[-1]
+
+    yield launch
+    assert [line for gateway in gateways for line in gateway.faults()] == []

@@ -1,0 +1,142 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness.processes import accepts, children_of, is_alive, wait_for
+
+
+def test_a_killed_gateways_key_becomes_unknown_and_is_not_run_again(launch, upstream, store):
+    doomed, other = (launch(store={**store, "lease": "600ms"}) for _ in range(2))
+    with doomed.begin("/charges?hold"):
+        upstream.wait_for(1)
+        doomed.kill()
+    wait_for(lambda: other.metric("unknown_keys") == 1 and other.metric("unknown_oldest_age_seconds") > 0)
+    assert (other.post("/charges?hold").code, upstream.count) == ("outcome_unknown", 1)
+
+
+def test_an_owner_that_thaws_completes_its_unknown_key(launch, upstream, store):
+    frozen, other = (launch(store={**store, "lease": "600ms"}) for _ in range(2))
+    with frozen.begin("/charges?hold") as wire:
+        upstream.wait_for(1)
+        frozen.freeze()
+        assert other.post("/charges?hold").code == "outcome_unknown"
+        upstream.gate.set()
+        frozen.thaw()
+        first = wire.answer()
+    assert other.post("/charges?hold").is_replay_of(first)
+    assert upstream.count == 1
+
+
+def test_an_owner_that_stalls_before_sending_does_not_send_after_a_takeover(launch, upstream, own_redis):
+    settings = {
+        "store": {"url": own_redis.url, "lease": "600ms", "timeout": "50s"},
+        "defaults": {"on_unknown": "retry"},
+    }
+    stalled = launch(**settings)
+    stalled.post(key="loads the scripts")
+    own_redis("CLIENT", "PAUSE", 60_000, "WRITE")
+    with stalled.begin() as wire:
+        wait_for(lambda: own_redis("INFO", "clients")["blocked_clients"] == 2)  # the claim, and the sweep
+        stalled.freeze()
+        own_redis("CLIENT", "UNPAUSE")
+        assert launch(**settings).post().status == 201
+        stalled.thaw()
+        assert wire.answer().code == "request_in_progress"
+    assert upstream.count == 2
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_finishes_and_stores_all_work(launch, upstream, store, workers):
+    gateway = launch(store=store, workers=workers)
+    with gateway.begin("/charges?hold", key="stays") as wire, gateway.begin(key="idle") as idle:
+        with gateway.begin("/charges?hold", key="left"):
+            upstream.wait_for(3)
+        idle.answer()
+        assert gateway.admin("GET", "/readyz").status == 200
+        os.killpg(gateway.pid, signal.SIGTERM)  # as systemd does
+        wait_for(lambda: gateway.admin("GET", "/readyz").status == 503 and not accepts(gateway.port))
+        assert gateway.admin("GET", "/healthz").status == 200
+        assert idle.file.read() == b""
+        upstream.gate.set()
+        first = wire.answer()
+        assert (first.status, first.header("Connection")) == (201, "close")
+    assert gateway.popen.wait(30) == 0
+    gateway.start()
+    assert gateway.post("/charges?hold", key="stays").is_replay_of(first)
+    assert (gateway.post("/charges?hold", key="left").replayed, upstream.count) == (True, 3)
+
+
+@pytest.mark.parametrize(("drain", "signals", "workers"), [("1s", 1, 1), ("10m", 2, 1), ("10m", 2, 2)])
+def test_what_a_drain_cannot_finish_is_marked_unknown(launch, upstream, drain, signals, workers):
+    gateway = launch(limits={"drain": drain}, workers=workers, store={"lease": "10m"})
+    with gateway.begin("/charges?hold") as wire:
+        upstream.wait_for(1)
+        for _ in range(signals):
+            gateway.signal(signal.SIGINT)
+            wait_for(lambda: gateway.events("draining"))
+        assert wire.answer().code == "outcome_unknown"
+    assert gateway.popen.wait(30) == 0
+    assert "unknown" in gateway.keys("show", "key-1").stdout
+
+
+def test_a_rolling_restart_under_load_leaves_no_unknown_key(launch, upstream, store):
+    gateways = [launch(store=store), launch(store=store)]
+    answers, going = [], True
+
+    def pay(client):
+        number = 0
+        while going:
+            number += 1
+            for attempt in range(10_000):
+                try:
+                    answers.append(gateways[(client + attempt) % 2].post(key=f"{client}-{number}"))
+                    break
+                except OSError:
+                    continue
+
+    def more_load():
+        goal = len(answers) + 100
+        wait_for(lambda: len(answers) > goal)
+
+    with ThreadPoolExecutor(8) as pool:
+        clients = [pool.submit(pay, client) for client in range(8)]
+        try:
+            for gateway in gateways:
+                more_load()
+                assert gateway.terminate() == 0
+                gateway.start()
+            more_load()
+        finally:
+            going = False
+    assert [client.result() for client in clients] == [None] * 8
+    assert {answer.status for answer in answers} == {201}
+    assert upstream.count == len(answers)
+    for state in ("unknown", "in_flight"):
+        assert gateways[0].keys("list", "--state", state, "--json").stdout.strip() == "[]"
+
+
+def test_a_dead_worker_is_replaced_and_its_counts_stay(launch, upstream):
+    gateway = launch(workers=2)
+    first = gateway.post()
+    assert gateway.outcomes() == {"executed": 1}
+    for worker in children_of(gateway.pid):
+        os.kill(worker, signal.SIGKILL)
+    wait_for(lambda: gateway.metric("worker_restarts_total") == 2 and gateway.metric("workers") == 2)
+    assert gateway.post().is_replay_of(first)
+    assert gateway.outcomes() == {"executed": 1, "replayed": 1}
+
+
+def test_workers_finish_their_work_but_do_not_outlive_their_parent(launch, upstream):
+    gateway = launch(workers=2)
+    workers = children_of(gateway.pid)
+    with gateway.begin("/charges?hold", body="x" * 500_000) as wire:
+        upstream.wait_for(1)
+        helpers = [helper for worker in workers for helper in children_of(worker)]
+        gateway.signal(signal.SIGKILL)
+        wait_for(lambda: not accepts(gateway.port))
+        upstream.gate.set()
+        assert wire.answer().status == 201
+    assert (len(workers), len(helpers)) == (2, 1)
+    wait_for(lambda: not any(map(is_alive, workers + helpers)))

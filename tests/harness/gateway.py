@@ -1,0 +1,94 @@
+"""The real `oncegate` command."""
+
+import json
+import os
+import subprocess
+import sys
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness import client
+from tests.harness.processes import ROOT, Process, wait_for
+
+ONCEGATE = [sys.executable, "-m", "gateway"]
+TOKEN = "the-admin-token"
+
+
+def environment(extra=None):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ONCEGATE_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # each start would compile the package again
+    return {**inherited, "PYTHONPATH": str(ROOT), **(extra or {})}
+
+
+def oncegate(*arguments, env=None, cwd=None, stdin=""):
+    command = [*ONCEGATE, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment(env), cwd=cwd, input=stdin, capture_output=True, text=True, timeout=60
+    )
+
+
+class Gateway(Process):
+    def __init__(self, config, log, *flags, env=None, command=ONCEGATE):
+        self.config = config
+        run = [*command, "run", *(["--config", config] if config else []), *flags]
+        super().__init__(run, log, environment(env), cwd=log.parent)
+
+    def start(self):
+        super().start()
+
+        def started():
+            assert self.popen.poll() is None, f"the gateway did not start:\n{self.output()}"
+            return self.events("started")
+
+        (line,) = wait_for(started, 60)
+        self.url, self.admin_url = line["listen"], line["admin"]
+        self.port, self.admin_port = (int(url.rpartition(":")[2]) for url in (self.url, self.admin_url))
+        return self
+
+    def events(self, name):
+        lines = self.output().split("\n")[:-1]
+        return [json.loads(line) for line in lines if f'"event":"{name}"' in line]
+
+    def faults(self):
+        """Lines that no fault of the outside world should cause: tracebacks and stray warnings."""
+        return [line for line in self.output().split("\n")[:-1] if not line.startswith("{") or '"event":"log"' in line]
+
+    def request(self, method, target, **options):
+        return client.request(self.port, method, target, **options)
+
+    def post(self, target="/charges", key="key-1", **options):
+        return self.request("POST", target, key=key, **options)
+
+    def wire(self):
+        return client.Wire(self.port)
+
+    def begin(self, target="/charges", key="key-1", **options):
+        """Sends a request, and leaves its answer to be read."""
+        return self.wire().send(client.encode("POST", target, key=key, **options))
+
+    def admin(self, method, target, token=TOKEN, body=b""):
+        return client.request(
+            self.admin_port, method, target, {"Authorization": f"Bearer {token}"} if token else {}, body
+        )
+
+    def samples(self):
+        text = self.admin("GET", "/metrics").body.decode()
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def metric(self, name, **labels):
+        found = [s.value for s in self.samples() if s.name == f"oncegate_{name}" and labels.items() <= s.labels.items()]
+        assert found, f"no series {name} {labels}"
+        return sum(found)
+
+    def outcomes(self, **labels):
+        counts = {}
+        for sample in self.samples():
+            if sample.name == "oncegate_requests_total" and sample.value and labels.items() <= sample.labels.items():
+                counts[sample.labels["outcome"]] = counts.get(sample.labels["outcome"], 0) + sample.value
+        return counts
+
+    def idle(self):
+        wait_for(lambda: self.metric("in_flight") == 0 and self.metric("pending_writes") == 0)
+
+    def keys(self, *arguments, **options):
+        return oncegate("keys", arguments[0], "--config", self.config, *arguments[1:], cwd=self.cwd, **options)
