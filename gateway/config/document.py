@@ -16,6 +16,11 @@ Place = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\})?")
 
+_HINTS = {
+    "'\\t'": "; indent with spaces, not tabs",
+    "mapping values are not allowed": "; check the indentation, and write header:Name with no space",
+}
+
 
 class ConfigError(Exception):
     def __init__(self, mistakes: list[str]) -> None:
@@ -80,7 +85,7 @@ class Document:
         except ReaderError as error:
             self.complain((), f"is not UTF-8 text (position {error.position}: {error.reason}); save it as UTF-8")
         except MarkedYAMLError as error:
-            hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+            hint = next((hint for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
             problem = ", ".join(filter(None, (error.context, error.problem)))
             self.complain(
                 (), f"is not valid YAML: {problem}{hint}", (error.problem_mark or error.context_mark).line + 1

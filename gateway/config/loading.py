@@ -110,7 +110,9 @@ class Sources:
         except ValidationError as error:
             for details in error.errors():
                 place = (*prefix, *(step for step in details["loc"] if step not in ("<value>", "<list>", "<mapping>")))
-                document.complain(place, _explain(details, place))
+                # A mapping with other members than this one gets its message for those.
+                if not (details["type"] == "missing" and details["loc"][-2:-1] == ("<mapping>",) and details["input"]):
+                    document.complain(place, _explain(details, place))
             return None
 
     def _check_routes(self, document: Document, settings: Settings | None) -> None:
@@ -132,6 +134,8 @@ class Sources:
 
 def _explain(details: ErrorDetails, place: Place) -> str:
     if details["type"] == "extra_forbidden":
+        if place[-2:-1] in (("key",), ("caller",)) and place[-1] in ("header", "cookie", "json", "form", "query"):
+            return f"write it as one value, {place[-1]}:{details['input']}, with no space"
         return _unknown(place)
     if details["input"] is None:
         return "has no value"

@@ -37,7 +37,9 @@ class Connection(asyncio.Protocol):
         self.alarm = Alarm(self._on_alarm)
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         # An upstream that has acted should be heard, even if it is sloppy.
-        self._parser.set_dangerous_leniencies(lenient_chunked_length=True, lenient_optional_cr_before_lf=True)
+        self._parser.set_dangerous_leniencies(
+            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
         self._poll = select.poll()
         self._reply: Reply | None = None
         self._upload: asyncio.Task[None] | None = None

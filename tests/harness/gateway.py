@@ -10,14 +10,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness import client
 from tests.harness.processes import ROOT, Process, wait_for
 
-ONCEGATE = [sys.executable, "-m", "gateway"]
+_INSTALLED = os.environ.get("INSTALLED_ONCEGATE")  # set by scripts/check-wheel
+ONCEGATE = [_INSTALLED] if _INSTALLED else [sys.executable, "-m", "gateway"]
 TOKEN = "the-admin-token"
 
 
 def environment(extra=None):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ONCEGATE_")}
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # each start would compile the package again
-    return {**inherited, "PYTHONPATH": str(ROOT), **(extra or {})}
+    return {**inherited, "PYTHONPATH": "" if _INSTALLED else str(ROOT), **(extra or {})}
 
 
 def oncegate(*arguments, env=None, cwd=None, stdin=""):
@@ -28,9 +29,9 @@ def oncegate(*arguments, env=None, cwd=None, stdin=""):
 
 
 class Gateway(Process):
-    def __init__(self, config, log, *flags, env=None, command=ONCEGATE):
+    def __init__(self, config, log, *flags, env=None):
         self.config = config
-        run = [*command, "run", *(["--config", config] if config else []), *flags]
+        run = [*ONCEGATE, "run", *(["--config", config] if config else []), *flags]
         super().__init__(run, log, environment(env), cwd=log.parent)
 
     def start(self):

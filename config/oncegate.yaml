@@ -1,0 +1,59 @@
+# yaml-language-server: $schema=schema.json
+#
+# Every value here but `upstream` and `routes` is the default: keep only what you change.
+# Check it with `oncegate check --config FILE`. docs/configuration.md has the full list.
+
+listen: 127.0.0.1:8080
+workers: 1
+upstream: http://127.0.0.1:3000    # or {url, ca_file, cert_file, key_file, host_header, keep_alive}
+trusted_proxies: []                # only these may set X-Forwarded-*
+
+limits:
+  header_timeout: 10s
+  body_timeout: 60s                # of silence
+  keep_alive: 75s
+  max_header_size: 64KiB
+  max_in_flight: 10000             # a worker; past it, `overloaded`
+  drain: 75s
+
+admin:
+  listen: 127.0.0.1:8081
+  # token: ${ONCEGATE_ADMIN_TOKEN} # turns on /keys and /reload
+
+store:
+  url: sqlite:///oncegate.db       # redis://, rediss://, redis+sentinel://, redis+cluster://
+  namespace: oncegate
+  lease: 10s
+  timeout: 2s
+  allow_volatile: false
+  min_replicas: auto
+  encryption_keys: []              # base64, 32 bytes each; the first encrypts, all decrypt
+
+defaults:                          # for every request; a route overrides any of them
+  mode: enforce                    # observe | off
+  methods: [POST, PATCH]
+  key: header:Idempotency-Key      # json:/pointer | form:name | query:name | content | a list, joined
+  require_key: false
+  caller: credentials              # none | header:Name | cookie:name | a list | {jwt: {...}}
+  fingerprint: request             # none | {ignore: [/json/pointer]}
+  ttl: 24h
+  unknown_ttl: 30d
+  replay: response                 # status
+  wait: 10s                        # 0s answers 409 at once
+  timeout: 60s
+  give_up_after: 10m
+  # Statuses by which an upstream says that it did not act. Classes (4xx) work too.
+  release_on: [307+same-path, 308, 401, 403, 405, 408, 413, 415, 421, 425, 429, 503+retry-after]
+  on_unknown: hold                 # retry
+  on_store_error: reject           # forward: leaves no record, so a retry runs again
+  max_request_size: 32MiB          # keyed requests only
+  max_response_size: 8MiB
+
+routes:                            # the first match wins; no match means the defaults
+  - name: refunds
+    path: /v1/charges/{id}/refunds # {name} is one segment, a final /** any rest; `host:` is optional
+    require_key: true
+  - name: github
+    path: /hooks/github
+    preset: github
+    upstream: http://127.0.0.1:4000

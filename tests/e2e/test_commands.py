@@ -1,0 +1,112 @@
+"""run, demo, check, explain and schema."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.harness.gateway import ONCEGATE, environment, oncegate
+from tests.harness.processes import ROOT, Process, accepts, free_port, wait_for
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "upstream: is required: pass --upstream"),
+        (["--upstream", "localhost:3000"], "--upstream: upstream.url: must be an http:// or https:// URL"),
+        (["--upstream", "http://a:99999"], "port is not valid"),
+        (["--upstream", "http://a/v1"], "only scheme, host and port"),
+        (["--upstream", "http://a", "--store", "postgres://u:hunter2@db"], "must start with sqlite:///"),
+        (["--upstream", "http://a", "--workers", "0"], "--workers: workers: '0' is not a whole number"),
+        (["--upstream", "http://a", "--listen", "nowhere"], "is not an address"),
+        (["--config", "missing.yaml"], "missing.yaml: can't read the file: No such file"),
+    ],
+)
+def test_a_bad_start_gives_one_message(tmp_path, flags, message):
+    result = oncegate("run", *flags, cwd=tmp_path)
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
+    assert message in result.stderr and "hunter2" not in result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--admin-listen"])
+def test_a_port_in_use(tmp_path, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = {"--listen": 0, "--admin-listen": 0, flag: taken.getsockname()[1]}
+        result = oncegate("run", "--upstream", "http://a", *(f"{n}={p}" for n, p in ports.items()), cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert re.fullmatch(f"oncegate: can't listen on .*: the port is already in use. .*{flag} .*\n", result.stderr)
+
+
+def test_a_sighup_as_soon_as_the_port_opens_reloads(start, tmp_path):
+    port = free_port()
+    command = [*ONCEGATE, "run", "--upstream", "http://a", "--listen", port, "--admin-listen", 0, "--workers", 2]
+    gateway = start(Process(command, tmp_path / "log", environment(), tmp_path))
+    wait_for(lambda: accepts(port))
+    gateway.signal(signal.SIGHUP)
+    wait_for(lambda: '"event":"reloaded"' in gateway.output())
+    assert gateway.terminate() == 0
+
+
+def test_the_demo_counts_its_charges_and_its_curl_lines_work(start, tmp_path):
+    demo = start(
+        Process([*ONCEGATE, "demo", "--listen", 0, "--admin-listen", 0], tmp_path / "log", environment(), tmp_path)
+    )
+    wait_for(lambda: "Ctrl-C" in demo.output())
+    text = demo.output()
+    assert re.findall(r"count of charges: (\d)", text) == ["1", "2", "2"]
+    assert text.count("Idempotent-Replayed: true") == 2 and "key_reused" in text
+    charge, count = re.findall(r"^  (curl .*)", text, re.MULTILINE)
+    outputs = [
+        subprocess.run(line, shell=True, capture_output=True, text=True).stdout for line in (charge, charge, count)
+    ]
+    assert "Idempotent-Replayed" in outputs[1] and json.loads(outputs[2])["count"] == 3
+    demo.signal(signal.SIGINT)
+    assert demo.popen.wait(30) == 0
+
+
+def test_check_reports_every_mistake(tmp_path):
+    (tmp_path / "bad.yaml").write_text(
+        "upstream: http://a\nlisen: 80\ndefaults:\n  mode: obsrve\nroutes:\n  - path: /v1/**\n  - path: /v1/refunds\n"
+    )
+    result = oncegate("check", "--config", "bad.yaml", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert [line.split(". ")[0] for line in result.stderr.splitlines()] == [
+        "bad.yaml:2: lisen: is not a setting; did you mean 'listen'?",
+        "bad.yaml:4: defaults.mode: 'obsrve' is not one of enforce, observe, off; did you mean 'observe'?",
+        "bad.yaml:7: routes[1].path: never matches, because the earlier route '/v1/**' takes all its requests",
+    ]
+    assert "OK, with 2 routes" in oncegate("check", env={"ONCEGATE_CONFIG": str(ROOT / "config/oncegate.yaml")}).stdout
+
+
+@pytest.mark.parametrize(
+    ("file", "arguments", "lines"),
+    [
+        ("oncegate", ["post", "/v1/charges/1/refunds"], ["Route refunds", "Result refused: key_missing", "ttl 1d"]),
+        (
+            "oncegate",
+            ["GET", "/x"],
+            ["Route default (no route matches)", "Result passes through: GET is not in methods"],
+        ),
+        ("oncegate", ["POST", "/hooks/github", "-H", "X-GitHub-Delivery: 7"], ["Key 7", "ttl 7d", "Result protected"]),
+        (
+            "examples/batch-job",
+            ["POST", "/payouts", "-H", "x-api-key: a", "-d", '{"batch": "\\u001b", "row": 2}'],
+            ["Key \\x1b:2"],
+        ),
+        (
+            "examples/purchase-form",
+            ["POST", "/purchase", "-d", "request_id=a+b", "-H", "Cookie: session=1"],
+            ["Key a b"],
+        ),
+    ],
+)
+def test_explain(file, arguments, lines):
+    result = oncegate("explain", "--config", ROOT / f"config/{file}.yaml", *arguments)
+    assert set(lines) <= {" ".join(line.split()) for line in result.stdout.splitlines()}, result.stderr
+
+
+def test_the_schema_file_is_current():
+    assert oncegate("schema").stdout == (ROOT / "config/schema.json").read_text(), "run: make docs"

@@ -1,0 +1,185 @@
+"""Each recipe of docs/recipes.md, run from its file under config/examples/."""
+
+import base64
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from tests.harness.issuer import Issuer
+from tests.harness.processes import ROOT, wait_for
+
+
+@pytest.fixture
+def recipe(launch, upstream):
+    return lambda name, **env: launch("--upstream", upstream.url, file=ROOT / f"config/examples/{name}.yaml", env=env)
+
+
+def test_payments_with_tokens_that_refresh(recipe, upstream, stack):
+    issuer = stack.enter_context(Issuer())
+    gateway = recipe("payments-oauth", JWKS_URL=issuer.url)
+
+    def pay(key="key-1", **claims):
+        headers = issuer.bearer(**{"sub": "ann", "iss": "https://auth.example.com/", "aud": "payments", **claims})
+        return gateway.post("/v1/charges", key, headers=headers, body={"amount": 5})
+
+    assert pay(key=None).code == "key_missing"
+    first = pay()
+    assert first.status == 201 and pay().is_replay_of(first)
+    for wrong in ({"exp": time.time() - 1}, {"aud": "other"}, {"iss": "https://evil.example/"}, {"sub": ""}):
+        assert pay(**wrong).code == "caller_unverified"
+    assert upstream.count == 1
+    assert not pay(sub="bob").replayed
+
+
+def test_a_purchase_form_clicked_five_times(recipe, upstream):
+    def order(exchange):
+        exchange.read()
+        upstream.gate.wait()
+        exchange.respond(303, headers=[("Location", f"/orders/{upstream.count}")])
+
+    upstream.handler = order
+    gateway = recipe("purchase-form")
+    headers = {"Content-Type": "application/x-www-form-urlencoded", "Cookie": "theme=dark; session=s3cret"}
+    with ThreadPoolExecutor(5) as pool:
+        clicks = [
+            pool.submit(gateway.post, "/purchase", None, headers=headers, body="item=7&request_id=r+1")
+            for _ in range(5)
+        ]
+        wait_for(lambda: gateway.metric("waiting") == 4)
+        upstream.gate.set()
+        assert [(click.result().status, click.result().header("Location")) for click in clicks] == [
+            (303, "/orders/1")
+        ] * 5
+    assert upstream.count == 1
+
+
+def test_a_create_user_message_delivered_three_times(recipe, upstream):
+    rows, emails = [], []
+
+    def create_user(exchange):
+        envelope = json.loads(exchange.read())
+        user = json.loads(envelope.get("Message") or base64.b64decode(envelope["message"]["data"]))
+        rows.append(user["name"])
+        emails.append(f"Welcome, {user['name']}")
+        exchange.respond(200, b"created")
+
+    upstream.handler = create_user
+    gateway = recipe("create-user-message")
+    for attempt in range(3):
+        sns = {"Content-Type": "text/plain; charset=UTF-8", "x-amz-sns-message-id": "22b80b92"}
+        body = {"Type": "Notification", "Message": '{"name": "ann"}', "Signature": str(attempt)}
+        assert gateway.post("/events/sns", None, headers=sns, body=body).status == 200
+        message = {"data": base64.b64encode(b'{"name": "bob"}').decode(), "message_id": "2070443601311540"}
+        body = {"message": message, "deliveryAttempt": attempt}
+        assert (
+            gateway.post("/events/pubsub", None, headers={"Authorization": f"Bearer {attempt}"}, body=body).status
+            == 200
+        )
+    assert (rows, emails) == (["ann", "bob"], ["Welcome, ann", "Welcome, bob"])
+
+
+def test_a_sender_with_no_id(recipe, upstream):
+    gateway = recipe("no-id")
+
+    def send(text, sender="a"):
+        return gateway.post(
+            "/messages", None, headers={"X-Api-Key": sender}, body={"text": text, "sent_at": time.time()}
+        )
+
+    first = send("hello")
+    assert send("hello").is_replay_of(first)
+    assert not send("hello again").replayed and not send("hello", sender="b").replayed
+    assert upstream.count == 3
+
+
+def test_first_write_wins_and_a_repeated_delete_gets_the_first_answer(recipe, upstream):
+    orders = {"/orders/7", "/orders/8"}
+
+    def api(exchange):
+        if exchange.method == "DELETE":
+            exchange.respond(200 if exchange.target in orders else 404, exchange.target.encode())
+            orders.discard(exchange.target)
+        else:
+            name = json.loads(exchange.read())["name"]
+            exchange.respond(201 if name else 400, name.encode())
+
+    upstream.handler = api
+    gateway = recipe("natural-key")
+    auth = {"Authorization": "Bearer shop"}
+    signups = [
+        gateway.post("/users", None, headers=auth, body={"email": "zoë@example.com", "name": n})
+        for n in ("", "Zoe", "Z")
+    ]
+    assert [(answer.status, answer.body) for answer in signups] == [(400, b""), (201, b"Zoe"), (201, b"Zoe")]
+    deletes = [gateway.request("DELETE", f"/orders/{number}", headers=auth) for number in (7, 7, 8)]
+    assert [(answer.status, answer.body) for answer in deletes] == [(200, b"/orders/7")] * 2 + [(200, b"/orders/8")]
+    assert upstream.count == 4
+
+
+def test_a_batch_job_run_again_from_the_top(recipe, upstream):
+    gateway = recipe("batch-job")
+
+    def job():
+        for row in range(10):
+            if (
+                gateway.post("/payouts", None, headers={"X-Api-Key": "a"}, body={"batch": "2026-12", "row": row}).status
+                != 201
+            ):
+                return f"failed at row {row}"
+            if upstream.count == 5 and row == 4 and not restarted:
+                upstream.stop()
+        return "done"
+
+    restarted = False
+    assert job() == "failed at row 5"
+    restarted = upstream.start()
+    assert job() == "done"
+    assert [json.loads(got.body)["row"] for got in upstream.requests] == list(range(10))
+
+
+def test_a_webhook_whose_first_delivery_fails(recipe, upstream):
+    webhook, handled = Webhook(base64.b64encode(b"s" * 24).decode()), []
+    database_up = False
+
+    def receiver(exchange):
+        try:
+            event = webhook.verify(exchange.read(), dict(exchange.headers))
+        except WebhookVerificationError:
+            return exchange.respond(400)
+        handled.extend([event] * database_up)
+        return exchange.respond(200 if database_up else 500, b"private details")
+
+    def deliver(attempt, signer=webhook):
+        body, now = '{"type":  "invoice.paid"}', datetime.now(UTC) + timedelta(seconds=attempt)
+        headers = {"webhook-id": "msg_1", "webhook-timestamp": int(now.timestamp()), "Content-Type": "application/json"}
+        return gateway.post(
+            "/hooks/billing", None, headers={**headers, "webhook-signature": signer.sign("msg_1", now, body)}, body=body
+        )
+
+    upstream.handler = receiver
+    gateway = recipe("webhook")
+    assert deliver(0, Webhook(base64.b64encode(b"f" * 24).decode())).status == 400  # a forgery can't use up the id
+    assert deliver(1).status == 500
+    database_up = True
+    assert deliver(2).status == 200
+    again = deliver(3)
+    assert (again.status, again.replayed, again.body, handled) == (200, True, b"", [{"type": "invoice.paid"}])
+
+
+def test_observe_before_enforcing(recipe, upstream):
+    gateway = recipe("observe")
+    answers = [
+        gateway.post(body="a"),
+        gateway.post(body="a"),
+        gateway.post(body="b"),
+        gateway.post(key=""),
+        gateway.post(key=None),
+    ]
+    assert ({answer.status for answer in answers}, upstream.count) == ({201}, 5)
+    wait_for(lambda: gateway.outcomes() == {"would_execute": 1, "would_replay": 1, "would_reject": 2, "passed": 1})
+    first = gateway.post("/v1/refunds")  # the same key: what was observed binds nothing
+    assert first.status == 201 and gateway.post("/v1/refunds").is_replay_of(first)

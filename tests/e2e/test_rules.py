@@ -1,0 +1,166 @@
+"""JWT callers, presets, observing and reloading."""
+
+import base64
+import hmac
+import json
+import signal
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+
+from tests.harness.issuer import Issuer
+from tests.harness.processes import free_port, wait_for
+
+SECRET = "s" * 32
+
+
+def bearer(key, algorithm, **claims):
+    return {"Authorization": "bearer " + jwt.encode({"jti": uuid.uuid4().hex, **claims}, key, algorithm)}
+
+
+def test_jwt_with_a_secret_and_another_claim(launch, upstream):
+    gateway = launch(defaults={"caller": {"jwt": {"secret": "${SECRET}", "claim": "org"}}}, env={"SECRET": SECRET})
+    first = gateway.post(headers=bearer(SECRET, "HS256", org=7, sub="ann", aud="anyone"))
+    assert gateway.post(headers=bearer(SECRET, "HS256", org=7, sub="bob")).is_replay_of(first)
+    for forged in (
+        bearer("f" * 32, "HS256", org=7), bearer(None, "none", org=7), bearer(SECRET, "HS256", org=7, exp=1),
+        bearer(SECRET, "HS256", org=7, exp=[]), bearer(SECRET, "HS256", org=None), bearer(SECRET, "HS256", org=[7]),
+        {"Authorization": "Bearer \xff.\xff."}, {"Authorization": "Basic YTpi"}, {},
+    ):  # fmt: skip
+        assert gateway.post(headers=forged).code == "caller_unverified", forged
+    assert not gateway.post(headers=bearer(SECRET, "HS256", org=7, iss="another issuer")).replayed
+    assert upstream.count == 2
+
+
+def test_jwt_with_public_keys_is_not_fooled_into_hmac(launch, tmp_path):
+    keys = {
+        "RS256": rsa.generate_private_key(65537, 2048),
+        "ES256": ec.generate_private_key(ec.SECP256R1()),
+        "EdDSA": ed25519.Ed25519PrivateKey.generate(),
+    }
+    for name, key in keys.items():
+        pem = key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+        (tmp_path / name).write_bytes(pem)
+    gateway = launch(routes=[{"path": f"/{name}", "caller": {"jwt": {"public_key_file": name}}} for name in keys])
+    for name, key in keys.items():
+        assert gateway.post(f"/{name}", name, headers=bearer(key, name, sub="ann")).status == 201
+        signed = b".".join(
+            base64.urlsafe_b64encode(part).strip(b"=") for part in (b'{"alg":"HS256"}', b'{"sub":"ann"}')
+        )
+        signature = base64.urlsafe_b64encode(hmac.digest((tmp_path / name).read_bytes(), signed, "sha256")).strip(b"=")
+        forged = {"Authorization": f"Bearer {signed.decode()}.{signature.decode()}"}
+        assert gateway.post(f"/{name}", name, headers=forged).code == "caller_unverified"
+
+
+def test_jwks_is_cached_follows_a_rotation_and_bounds_its_fetches(launch, stack):
+    issuer = stack.enter_context(Issuer())
+    gateway = launch(defaults={"caller": {"jwt": {"jwks_url": issuer.url}}})
+    first = gateway.post(headers=issuer.bearer())
+    assert gateway.post(headers=issuer.bearer()).is_replay_of(first) and issuer.count == 1
+    issuer.rotate()
+    assert gateway.post(headers=issuer.bearer()).is_replay_of(first) and issuer.count == 2
+    for made_up in range(20):
+        assert gateway.post(headers=issuer.bearer(key_id=str(made_up))).code == "caller_unverified"
+    assert issuer.count == 2
+    issuer.handler = lambda exchange: exchange.respond(500)
+    assert gateway.admin("POST", "/reload").status == 200
+    assert gateway.post(headers=issuer.bearer()).is_replay_of(first)
+
+
+def test_an_unreachable_jwks_says_to_retry(launch):
+    gateway = launch(defaults={"caller": {"jwt": {"jwks_url": f"http://127.0.0.1:{free_port()}/keys"}}})
+    answer = gateway.post(headers=Issuer().bearer())
+    assert (answer.code, answer.header("X-Should-Retry")) == ("caller_unverified", "true")
+
+
+DELIVERIES = [
+    ("github", lambda n: {"headers": {"X-GitHub-Delivery": n}}),
+    ("shopify", lambda n: {"headers": {"X-Shopify-Event-Id": n}}),
+    ("stripe", lambda n: {"body": {"id": n, "pending_webhooks": uuid.uuid4().hex}}),
+    ("standard-webhooks", lambda n: {"headers": {"Webhook-Id": n, "webhook-signature": uuid.uuid4().hex}}),
+    ("sns", lambda n: {"headers": {"x-amz-sns-message-id": n}}),
+    ("pubsub", lambda n: {"body": {"message": {"message_id": n}}}),
+    ("cloudevents", lambda n: {"headers": {"ce-source": n, "ce-id": "1"}}),
+    ("cloudevents", lambda n: {"body": {"source": "shop", "id": n}}),
+]
+
+
+def test_every_preset_keys_by_its_senders_id_and_its_path(launch, upstream):
+    gateway = launch(routes=[{"path": f"/{n}/**", "preset": preset} for n, (preset, _) in enumerate(DELIVERIES)])
+    for n, (preset, delivery) in enumerate(DELIVERIES):
+        sent = [(f"/{n}/a", "one"), (f"/{n}/a", "one"), (f"/{n}/a", "two"), (f"/{n}/b", "one")]
+        answers = [gateway.post(path, None, **delivery(name)) for path, name in sent]
+        assert [answer.replayed for answer in answers] == [False, True, False, False], preset
+        assert answers[1].essence() == (201, [], b"")
+    huge = [gateway.post("/0?size=9000000", None, headers={"X-GitHub-Delivery": "x"}) for _ in range(2)]
+    assert [(answer.status, len(answer.body)) for answer in huge] == [(201, 9_000_000), (201, 0)]
+
+
+def test_observe_never_waits_refuses_or_stores_a_body(launch, upstream, own_redis):
+    gateway = launch(
+        store={"url": own_redis.url, "timeout": "1m"},
+        defaults={"mode": "observe", "require_key": True, "max_request_size": "200KiB"},
+    )
+    with gateway.begin("/a?hold"):  # its client leaves, as one that times out does
+        upstream.wait_for(1)
+    with gateway.begin("/a?hold") as retry:
+        upstream.wait_for(2)
+        upstream.gate.set()
+        name = retry.answer().json["id"]
+    chunked = {"headers": {"Transfer-Encoding": "chunked"}, "body": f"{10**6:x}\r\n{'x' * 10**6}\r\n0\r\n\r\n"}
+    for options in ({"key": None}, {"body": "x" * 10**6}, chunked):
+        assert gateway.post(**options).status == 201
+    assert [len(got.body) for got in upstream.requests[-2:]] == [10**6] * 2
+    gateway.idle()
+    assert gateway.outcomes() == {"would_execute": 1, "would_replay": 1, "would_reject": 3}
+    assert [key.partition(":")[0] for key in own_redis("KEYS", "*")] == ["oncegate~observe"]
+    assert not any(name.encode() in file.read_bytes() for file in own_redis.folder.rglob("*.aof"))
+    own_redis.freeze()
+    assert gateway.post(key="the store is frozen").status == 201
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_reload_reaches_every_worker_and_drops_no_request(launch, upstream, workers):
+    gateway = launch(workers=workers)
+    settings = json.loads(gateway.config.read_text())
+    first = gateway.post("/strict")
+    going = True
+
+    def load():
+        count = 0
+        while going:
+            count += 1
+            assert gateway.post(key=uuid.uuid4()).status == 201
+        return count
+
+    def strict_everywhere():
+        return {gateway.post("/strict", key=None).code for _ in range(20)} == {"key_missing"}
+
+    with gateway.begin("/a?hold", key="held") as held, ThreadPoolExecutor() as pool:
+        loads = [pool.submit(load) for _ in range(2)]
+        try:
+            settings["routes"] = [{"name": "strict", "path": "/strict", "require_key": True}]
+            gateway.config.write_text(json.dumps(settings))
+            gateway.signal(signal.SIGHUP)
+            wait_for(lambda: gateway.events("reloaded"))
+            assert strict_everywhere() and gateway.post("/strict").is_replay_of(first)
+
+            gateway.config.write_text("upstream: http://a\ndefaults:\n  tll: 1h\n")
+            answer = gateway.admin("POST", "/reload")
+            assert (answer.status, answer.json["mistakes"]) == (
+                400, [f"{gateway.config}:3: defaults.tll: is not a setting; did you mean 'ttl'?"],
+            )  # fmt: skip
+            assert strict_everywhere() and gateway.metric("config_last_reload_successful") == 0
+            wait_for(lambda: gateway.events("reload_failed"))
+
+            gateway.config.write_text(json.dumps({**settings, "workers": 9, "store": {"lease": "1m"}}))
+            assert gateway.admin("POST", "/reload").json["restart_needed"] == ["workers", "store.lease"]
+            assert gateway.metric("config_last_reload_successful") == gateway.metric("config_restart_needed") == 1
+        finally:
+            going = False
+        upstream.gate.set()
+        assert held.answer().status == 201 and all(load.result() for load in loads)

@@ -1,0 +1,133 @@
+import json
+import re
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+from gateway.config.document import ConfigError
+from gateway.config.loading import Sources
+from gateway.config.routing import plans
+from gateway.config.schema import json_schema
+from tests.harness.processes import ROOT
+
+EXAMPLES = [ROOT / "config/oncegate.yaml", *sorted(ROOT.glob("config/examples/*.yaml"))]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, flags=None, **environment):
+        (tmp_path / "c.yaml").write_bytes(text.encode() if isinstance(text, str) else text)
+        return Sources(tmp_path / "c.yaml", flags or {}, environment).load()
+
+    return load
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.name)
+def test_examples_load_and_fit_the_schema_that_they_name(file):
+    assert Sources(file, {}, {}).load().routes
+    schema = json.loads((file.parent / re.search(r"\$schema=(\S+)", file.read_text())[1]).read_text())
+    jsonschema.validate(YAML(typ="safe").load(file), schema)
+
+
+def test_the_schema_catches_a_typo():
+    with pytest.raises(jsonschema.ValidationError, match="requre_key"):
+        jsonschema.validate({"routes": [{"path": "/", "requre_key": True}]}, json_schema())
+
+
+def test_the_commented_example_holds_the_defaults(load):
+    assert dict(Sources(EXAMPLES[0], {}, {}).load()) | {"routes": []} == dict(load("upstream: http://127.0.0.1:3000"))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "  \n"),
+        lambda text: f"---\n{text}...\n",
+        lambda text: text.replace("[POST, PATCH]", "post, Patch").replace("enforce", "Enforce").replace("false", "no"),
+    ],
+)
+def test_a_file_as_people_save_it(load, save):
+    text = EXAMPLES[0].read_text()
+    assert load(save(text)) == load(text)
+
+
+def test_yaml_guesses_nothing(load):
+    settings = load("upstream: http://a\nadmin: {token: 0123}\ndefaults: {mode: off}\nroutes:\nlimits:\n")
+    assert (settings.admin.token, settings.defaults.mode, settings.routes) == ("0123", "off", [])
+
+
+def test_anchors_and_merges(load):
+    settings = load("upstream: http://a\nroutes:\n- &a {path: /a, ttl: 1h}\n- {path: /b, <<: *a}\n")
+    assert [(route.path, route.ttl) for route in settings.routes] == [("/a", 3600), ("/b", 3600)]
+
+
+def test_flags_beat_variables_which_beat_the_file(load):
+    text = "upstream: ${UNSET}\nworkers: 2\nlisten: 1\nstore:\n  lease: ${LEASE:-3s}\n  namespace: a${N}\n"
+    variables = {"ONCEGATE_WORKERS": "3", "ONCEGATE_LISTEN": "2", "ONCEGATE_PORT": "tcp://10.0.0.1:80", "N": "b"}
+    settings = load(
+        text, {"--workers": "4", "--upstream": "http://flag"}, **variables, ONCEGATE_DEFAULTS_METHODS="put,post"
+    )
+    assert (settings.workers, settings.listen.port, settings.upstream.url) == (4, 2, "http://flag")
+    assert (settings.store.lease, settings.store.namespace, settings.defaults.methods) == (3, "ab", ["PUT", "POST"])
+
+
+def test_a_route_beats_its_preset_which_beats_the_defaults(load):
+    settings = load(
+        "upstream: http://a\ndefaults: {ttl: 1h, wait: 3s}\nroutes: [{path: /, preset: stripe, on_unknown: hold}]"
+    )
+    route, fallback = (plan.rules for plan in plans(settings))
+    assert (route.ttl, route.wait, route.retry_unknown, fallback.ttl) == (7 * 86400, 3, False, 3600)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("workers: 1\nworkers: 2", ":3: workers: is set twice, here and on line 2"),
+        ("workers: true", ":2: workers: 'true' is not a whole number"),
+        ("ttl: 1h", "ttl: is not a setting here; did you mean to put it under defaults or routes?"),
+        ("defaults:\n  ttl: 60", ":3: defaults.ttl: '60' is not a duration"),
+        ("defaults:\n  ttl: 0s", "defaults.ttl: must be from 1ms"),
+        ("defaults:\n  require_key:", "defaults.require_key: has no value"),
+        ("defaults:\n\tttl: 1h", ":3: is not valid YAML"),
+        ("defaults: {methods: [POTS]}", "defaults.methods[0]: 'POTS' is not an HTTP method; did you mean 'post'?"),
+        ("defaults: {methods: []}", "mode: off"),
+        ("defaults: {max_request_size: 1 potato}", "is not a size"),
+        ("defaults: {key: Idempotency-Key}", "is not a key source"),
+        ("defaults: {key: json:id}", "is not a JSON pointer"),
+        ("defaults:\n  key:\n    header: X-Id", "defaults.key.header: write it as one value, header:X-Id"),
+        ("defaults: {key: content}", "defaults.key: `content` needs a stated `caller`"),
+        ("defaults: {fingerprint: none}", "defaults.fingerprint: `none` needs a stated `caller`"),
+        ("defaults: {caller: [none]}", "defaults.caller[0]"),
+        ("defaults: {caller: {jwt: {secret: hunter2}}}", "defaults.caller.jwt.secret: must be at least 32"),
+        ("defaults: {caller: {jwt: {claim: sub}}}", "exactly one of"),
+        ("defaults: {release_on: [5XX, 42]}", "defaults.release_on[1]: '42' is not a status"),
+        ("defaults: {timeout: 1h}", "is longer than give_up_after (10m)"),
+        ("admin:\n  token: ${NOPE}", ":3: admin.token: the environment variable NOPE is not set"),
+        ("admin:\n  token: !hunter2", "put the value in quotes"),
+        ("store: {encryption_keys: [hunter2]}", "must be 32 bytes in base64"),
+        ("store: {url: 'redis://:hunter2@a/b'}", "database number"),
+        ("store: redis://a", "store: must hold settings"),
+        ("tls: {cert_file: none.pem}", "none.pem: No such file"),
+        ("tls: {cert_file: c.yaml}", "must hold a PEM certificate"),
+        ("trusted_proxies: [10.0.0.1/8]", "has host bits set"),
+        ("routes:\n  path: /a", "routes: must be a list"),
+        ("routes:\n- name: a", ":3: routes[0].path: is required"),
+        ("routes:\n- path: /a/*", "write {name} for one whole segment"),
+        ("routes:\n- {path: /a, host: 'a:80'}", "no scheme, port or wildcard"),
+        ("routes:\n- {path: /a, preset: gihtub}", "did you mean 'github'?"),
+        ("routes:\n- {path: /a, name: x}\n- {path: /b, name: x}", ":4: routes[1].name: 'x' is already the name"),
+        ("routes:\n- path: /a/{x}\n- path: /a/b", ":4: routes[1].path: never matches"),
+        ("a: &a [*a]", "holds itself"),
+        ("---\nworkers: 2", "single document"),
+        ("# caf\xe9".encode("latin-1"), "save it as UTF-8"),
+    ],
+)
+def test_a_mistake_is_named_once(load, text, message):
+    with pytest.raises(ConfigError) as error:
+        load(b"upstream: http://a\n" + (text.encode() if isinstance(text, str) else text))
+    assert len(error.value.mistakes) == 1 and message in str(error.value)
+    assert "hunter2" not in str(error.value)

@@ -1,0 +1,91 @@
+"""Equal values agree, and different values never do."""
+
+import json
+import random
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gateway.core.identity import Sameness, identify
+from gateway.core.keys import KeyRule, parse_source
+from gateway.core.request import parse_request
+
+RULE = Sameness(KeyRule(((parse_source("header:Key"),),)), False, True, ())
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner, max_size=4),
+    max_leaves=12,
+)
+
+
+def fingerprint(body, content_type="application/json", target=b"/"):
+    headers = [(b"Host", b"a"), (b"Key", b"k"), (b"Content-Type", content_type.encode())]
+    body = body.encode() if isinstance(body, str) else body
+    return identify(RULE, parse_request("POST", target, "1.1", headers, False), body, None).fingerprint
+
+
+def respell(value, rng):
+    """The same value, as another serialiser might write it."""
+    space = rng.choice(["", " ", "\r\n\t"])
+    if isinstance(value, dict):
+        members = [f"{respell(name, rng)}{space}:{respell(inner, rng)}" for name, inner in value.items()]
+        return "{" + space + ",".join(rng.sample(members, len(members))) + "}"
+    if isinstance(value, list):
+        return "[" + f",{space}".join(respell(inner, rng) for inner in value) + "]"
+    if isinstance(value, str) and rng.random() < 0.3:
+        units = value.encode("utf-16-be").hex()
+        return '"' + "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4)) + '"'
+    return json.dumps(value, ensure_ascii=rng.random() < 0.5) + space
+
+
+@given(values, st.integers())
+@example({"a:b": [":", 1.5, 10**30]}, 0)
+def test_equal_json_agrees(value, seed):
+    rng = random.Random(seed)
+    assert fingerprint(respell(value, rng)) == fingerprint(respell(value, rng)) == fingerprint(json.dumps(value))
+
+
+@given(st.lists(values, min_size=2, max_size=12))
+def test_different_json_never_agrees(some):
+    texts = {json.dumps(value, sort_keys=True) for value in some}
+    assert len({fingerprint(text) for text in texts}) == len(texts)
+
+
+def test_lookalikes_differ():
+    bodies = [
+        "1", "1.0", "1.00", "1e0", "1E0", '"1"', "[1]", "true", "0", "-0", "-0.0", "0.1", "0.10000000000000001",
+        "1e999", "2e999",
+        "9007199254740992", "9007199254740993", "1" * 5000, "1" * 5001, "NaN", "null", "", " ", "[1,2]", "[2,1]",
+        '{"a":1}', '{"a":2,"a":1}', '{"a":1,"a":1}', '{"a":3,"a":1}', '{"a":2,"\\u0061":1}', '{"a":2,"a":"\\u003a"}',
+        '{"a":3,"a":"\\u003a"}', '{"a":":"}', '{"a":1,"b":null}', '"\\ud800"', '"\\ud801"',
+        '"é"', '"e\u0301"', b'"\xff"', b'"\xfe"',
+        "[" * 5000 + "]" * 5000, "[" * 5000 + " " + "]" * 5000, '{"a":1}x', '{"a":1}y',
+    ]  # fmt: skip
+    assert len({fingerprint(body) for body in bodies}) == len(bodies)
+
+
+@pytest.mark.parametrize(("depth", "by_value"), [(128, True), (129, False)])
+def test_the_depth_limit_is_fixed(depth, by_value):
+    assert (fingerprint("[" * depth + "]" * depth) == fingerprint("[ " * depth + "]" * depth)) == by_value
+
+
+@given(
+    st.lists(
+        st.lists(st.binary(max_size=6) | st.sampled_from([b"\r\n", b"--", b"\r\n--"]), max_size=3),
+        min_size=2,
+        max_size=8,
+    )
+)
+def test_multipart_is_its_parts_whatever_the_boundary(forms):
+    def encoded(parts, boundary):
+        body = b"".join(b"--%b\r\n\r\n%b\r\n" % (boundary, part) for part in parts) + b"--%b--" % boundary
+        return fingerprint(body, f'multipart/form-data; boundary="{boundary.decode()}"')
+
+    assert all(encoded(parts, b"first-boundary") == encoded(parts, b"the other one") for parts in forms)
+    assert len({encoded(parts, b"first-boundary") for parts in forms}) == len(set(map(tuple, forms)))
+
+
+def test_no_part_runs_into_the_next():
+    assert fingerprint("bc", "a", b"/x") != fingerprint("c", "ab", b"/x") != fingerprint("c", "b", b"/xa")

@@ -1,0 +1,47 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.core.request import split_path
+from gateway.core.routes import Router, parse_pattern
+
+patterns = st.builds(
+    lambda parts, rest, host: parse_pattern("/" + "/".join(parts + ["**"] * rest), host),
+    st.lists(st.sampled_from(["a", "b", "{x}"]), max_size=3), st.booleans(), st.sampled_from([None, "h"]),
+)  # fmt: skip
+REQUESTS = [
+    (host, list(path))
+    for host in (b"h", b"other")
+    for n in range(5)
+    for path in itertools.product([b"a", b"b", b"c"], repeat=n)
+]
+
+
+def matches(pattern, host, path):
+    fits = len(path) >= len(pattern.segments) if pattern.rest else len(path) == len(pattern.segments)
+    return (
+        fits
+        and pattern.host in (None, host)
+        and all(p in (None, s) for p, s in zip(pattern.segments, path, strict=False))
+    )
+
+
+@given(st.lists(patterns, max_size=6))
+def test_the_tree_finds_the_first_match(routes):
+    router = Router([(pattern, index) for index, pattern in enumerate(routes)], None)
+    for request in REQUESTS:
+        assert router.match(*request) == next(
+            (i for i, pattern in enumerate(routes) if matches(pattern, *request)), None
+        )
+
+
+@given(patterns, patterns)
+def test_a_route_is_called_hidden_exactly_when_it_is(first, second):
+    assert first.covers(second) == all(matches(first, *request) for request in REQUESTS if matches(second, *request))
+
+
+@pytest.mark.parametrize("path", [b"/a/b", b"//a///b/", b"/a/./c/../b", b"/../a/b", b"/%61%2Fb", b"/a/%2e%2e/a/b"])
+def test_spellings_of_one_path(path):
+    assert split_path(path) == [b"a", b"b"]
