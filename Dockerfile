@@ -1,0 +1,26 @@
+ARG BASE=python:3.13-slim
+
+FROM ${BASE} AS build
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md ./
+COPY gateway gateway
+RUN python3 -m venv /opt/oncegate \
+ && /opt/oncegate/bin/pip install --no-cache-dir --constraint constraints.txt . \
+ && /opt/oncegate/bin/pip uninstall --yes pip
+
+FROM ${BASE}
+COPY --from=build /opt/oncegate /opt/oncegate
+RUN install -d -o 10001 -g 10001 -m 0700 /data
+ENV PATH=/opt/oncegate/bin:$PATH \
+    ONCEGATE_LISTEN=0.0.0.0:8080 \
+    ONCEGATE_ADMIN_LISTEN=0.0.0.0:8081
+USER 10001:10001
+# The default SQLite store is here. Give it a named volume, or a new container forgets every key.
+WORKDIR /data
+VOLUME /data
+EXPOSE 8080 8081
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10s CMD ["python3", "-c", "import http.client, os; \
+c = http.client.HTTPConnection('127.0.0.1', os.environ['ONCEGATE_ADMIN_LISTEN'].split(':')[-1], 3); \
+c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
+ENTRYPOINT ["oncegate"]
+CMD ["run"]

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+REDIS := redis-server redis-sentinel ps:procps
+
+.PHONY: run test lint format docs chaos endurance bench tools pins
+
+run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
+	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
+
+test: .venv/.dev tools
+	$(BIN)/pytest --quiet --numprocesses 3 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: .venv/.dev  ## Rewrites what is generated from the settings
+	$(BIN)/oncegate schema > config/schema.json
+	$(BIN)/python -m scripts.reference
+
+chaos: .venv/.dev
+	@scripts/need $(REDIS)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+endurance: .venv/.dev  ## One worker under a memory cap; needs root, for the cgroup
+	$(BIN)/python -m bench.endurance
+
+bench: .venv/.dev
+	@scripts/need $(REDIS) nginx:nginx-light wrk taskset:util-linux node:nodejs npm
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --requirement bench/peers/requirements.txt
+	npm ci --silent --prefix bench/peers
+	$(BIN)/python -m bench $(ARGS)
+
+tools:
+	@scripts/need $(REDIS) curl git promtool:prometheus chromium chromedriver:chromium-driver
+
+pins:  ## Moves every pin to its newest allowed version
+	rm -rf .venv && $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --editable '.[dev]'
+	@# httpbin wants another greenlet on each Python.
+	$(BIN)/pip freeze --exclude-editable --exclude greenlet > constraints.txt
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Oncegate needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@ .venv/.run

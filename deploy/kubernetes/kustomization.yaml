@@ -1,0 +1,14 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
+  - service.yaml
+  - disruption-budget.yaml
+  - service-monitor.yaml  # needs the Prometheus Operator
+configMapGenerator:
+  - name: oncegate
+    files: [oncegate.yaml]
+images:
+  - name: oncegate
+    newName: registry.example.com/oncegate  # where you pushed the Dockerfile's image
+    newTag: 0.1.0

@@ -1,0 +1,87 @@
+# `critical` is worth a page; `warning` can wait for the morning.
+groups:
+  - name: oncegate
+    rules:
+      - alert: OncegateDown
+        expr: max by (job) (up{job="oncegate"}) == 0 or absent(up{job="oncegate"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway answers Prometheus
+          runbook: docs/runbook.md#oncegatedown
+
+      - alert: OncegateStoreDown
+        expr: min by (job) (oncegate_store_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The store is down, and keyed requests get 503
+          runbook: docs/runbook.md#oncegatestoredown
+
+      - alert: OncegateRefusingRequests
+        expr: |
+          sum by (job) (rate(oncegate_requests_total{outcome=~"store_unavailable|overloaded|internal_error"}[2m]))
+            / sum by (job) (rate(oncegate_requests_total{outcome!="passed"}[2m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway itself fails over 5% of keyed requests
+          runbook: docs/runbook.md#oncegaterefusingrequests
+
+      - alert: OncegateUnknownKeysSurge
+        # Every gateway reports the same store, so max and not sum.
+        expr: max by (job) (oncegate_unknown_keys - min_over_time(oncegate_unknown_keys[15m])) >= 20
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Many requests have ended with nobody knowing whether they ran
+          runbook: docs/runbook.md#oncegateunknownkeyssurge
+
+      - alert: OncegateUnknownKeys
+        expr: max by (job) (oncegate_unknown_keys) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A key waits for a person to say whether its request ran
+          runbook: docs/runbook.md#oncegateunknownkeys
+
+      - alert: OncegatePendingWrites
+        expr: oncegate_pending_writes > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Responses are held only in a gateway's memory
+          runbook: docs/runbook.md#oncegatependingwrites
+
+      - alert: OncegateUpstreamFailing
+        expr: |
+          sum by (job, route) (rate(oncegate_requests_total{outcome=~"upstream_unreachable|upstream_timeout"}[5m]))
+            / sum by (job, route) (rate(oncegate_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of a route's requests get no answer from its upstream
+          runbook: docs/runbook.md#oncegateupstreamfailing
+
+      - alert: OncegateSlow
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(oncegate_overhead_seconds_bucket[5m]))) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway adds over 250 ms at the 99th percentile
+          runbook: docs/runbook.md#oncegateslow
+
+      - alert: OncegateWorkersDying
+        expr: increase(oncegate_worker_restarts_total[30m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Workers keep dying
+          runbook: docs/runbook.md#oncegateworkersdying
+
+      - alert: OncegateReloadFailed
+        expr: oncegate_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The config file has a mistake, and the next start would fail
+          runbook: docs/runbook.md#oncegatereloadfailed

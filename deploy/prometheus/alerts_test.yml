@@ -1,0 +1,149 @@
+# promtool test rules alerts_test.yml
+rule_files: [alerts.yml]
+tests:
+  - name: one gateway of two is down, then both
+    interval: 1m
+    input_series:
+      - {series: 'up{job="oncegate",instance="a"}', values: 0x20}
+      - {series: 'up{job="oncegate",instance="b"}', values: 1x9 0x10}
+    alert_rule_test:
+      - {alertname: OncegateDown, eval_time: 9m, exp_alerts: []}
+      - alertname: OncegateDown
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: critical}
+            exp_annotations:
+              summary: No gateway answers Prometheus
+              runbook: docs/runbook.md#oncegatedown
+
+  - name: a failover passes, an outage doesn't
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_store_up{job="oncegate"}', values: 1 0 0 1 1 0x10}
+    alert_rule_test:
+      - {alertname: OncegateStoreDown, eval_time: 3m, exp_alerts: []}
+      - alertname: OncegateStoreDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: critical}
+            exp_annotations:
+              summary: The store is down, and keyed requests get 503
+              runbook: docs/runbook.md#oncegatestoredown
+
+  - name: 1% refused, then half, however much passes through
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_requests_total{job="oncegate",route="pay",outcome="passed"}', values: 0+100000x30}
+      - {series: 'oncegate_requests_total{job="oncegate",route="pay",outcome="executed"}', values: 0+100x30}
+      - {series: 'oncegate_requests_total{job="oncegate",route="pay",outcome="store_unavailable"}', values: 0+1x14 100+100x15}
+    alert_rule_test:
+      - {alertname: OncegateRefusingRequests, eval_time: 14m, exp_alerts: []}
+      - alertname: OncegateRefusingRequests
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: critical}
+            exp_annotations:
+              summary: The gateway itself fails over 5% of keyed requests
+              runbook: docs/runbook.md#oncegaterefusingrequests
+
+  - name: an old backlog with one more, then a surge
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_unknown_keys{job="oncegate"}', values: 50x10 51x10 90x10}
+    alert_rule_test:
+      - {alertname: OncegateUnknownKeysSurge, eval_time: 20m, exp_alerts: []}
+      - alertname: OncegateUnknownKeysSurge
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: critical}
+            exp_annotations:
+              summary: Many requests have ended with nobody knowing whether they ran
+              runbook: docs/runbook.md#oncegateunknownkeyssurge
+
+  - name: an owner turns up, and later one doesn't
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_unknown_keys{job="oncegate"}', values: 0 1 0 0 1x10}
+    alert_rule_test:
+      - {alertname: OncegateUnknownKeys, eval_time: 3m, exp_alerts: []}
+      - alertname: OncegateUnknownKeys
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: warning}
+            exp_annotations:
+              summary: A key waits for a person to say whether its request ran
+              runbook: docs/runbook.md#oncegateunknownkeys
+
+  - name: a blip, then a backlog
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_pending_writes{job="oncegate"}', values: 0 9 9 0 3x10}
+    alert_rule_test:
+      - {alertname: OncegatePendingWrites, eval_time: 5m, exp_alerts: []}
+      - alertname: OncegatePendingWrites
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: warning}
+            exp_annotations:
+              summary: Responses are held only in a gateway's memory
+              runbook: docs/runbook.md#oncegatependingwrites
+
+  - name: clients' mistakes don't count
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_requests_total{job="oncegate",route="pay",outcome="executed"}', values: 0+100x40}
+      - {series: 'oncegate_requests_total{job="oncegate",route="pay",outcome="key_reused"}', values: 0+100x40}
+      - {series: 'oncegate_requests_total{job="oncegate",route="pay",outcome="upstream_unreachable"}', values: 0x19 50+50x20}
+    alert_rule_test:
+      - {alertname: OncegateUpstreamFailing, eval_time: 19m, exp_alerts: []}
+      - alertname: OncegateUpstreamFailing
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: warning, route: pay}
+            exp_annotations:
+              summary: Over 5% of a route's requests get no answer from its upstream
+              runbook: docs/runbook.md#oncegateupstreamfailing
+
+  - name: quick, then slow
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_overhead_seconds_bucket{job="oncegate",le="0.25"}', values: 0+100x20 2000x30}
+      - {series: 'oncegate_overhead_seconds_bucket{job="oncegate",le="1.0"}', values: 0+100x51}
+      - {series: 'oncegate_overhead_seconds_bucket{job="oncegate",le="+Inf"}', values: 0+100x51}
+    alert_rule_test:
+      - {alertname: OncegateSlow, eval_time: 20m, exp_alerts: []}
+      - alertname: OncegateSlow
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: warning}
+            exp_annotations:
+              summary: The gateway adds over 250 ms at the 99th percentile
+              runbook: docs/runbook.md#oncegateslow
+
+  - name: one death, then a loop
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_worker_restarts_total{job="oncegate"}', values: 0x5 1x30 2+1x10}
+    alert_rule_test:
+      - {alertname: OncegateWorkersDying, eval_time: 30m, exp_alerts: []}
+      - alertname: OncegateWorkersDying
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: warning}
+            exp_annotations:
+              summary: Workers keep dying
+              runbook: docs/runbook.md#oncegateworkersdying
+
+  - name: a mistake is mended, and another is left
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_config_last_reload_successful{job="oncegate"}', values: 1 0 0 1 0x10}
+    alert_rule_test:
+      - {alertname: OncegateReloadFailed, eval_time: 5m, exp_alerts: []}
+      - alertname: OncegateReloadFailed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: warning}
+            exp_annotations:
+              summary: The config file has a mistake, and the next start would fail
+              runbook: docs/runbook.md#oncegatereloadfailed
