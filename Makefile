@@ -34,7 +34,8 @@ endurance: .venv/.dev  ## One worker under a memory cap; needs root, for the cgr
 
 bench: .venv/.dev
 	@scripts/need $(REDIS) nginx:nginx-light wrk taskset:util-linux node:nodejs npm
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --requirement bench/peers/requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target bench/peers/.python \
+		--requirement bench/peers/requirements.txt
 	npm ci --silent --prefix bench/peers
 	$(BIN)/python -m bench $(ARGS)
 

@@ -1,7 +1,8 @@
 """Ties the commands together."""
 
+import io
 import sys
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -37,6 +38,7 @@ def _options(
 
 
 def main() -> None:
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")  # keys hold any text, whatever the locale
     try:
         app(prog_name="oncegate")
     except ConfigError as error:

@@ -15,7 +15,8 @@ from gateway.core.text import printable
 Place = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\})?")
-
+# Outside comments and quotes, YAML would take these for part of a name or a value.
+_INVISIBLE = re.compile(rb"^[^#\"'\n]*(?:\xc2\xa0|\xe2\x80\x8b)", re.MULTILINE)
 _HINTS = {
     "'\\t'": "; indent with spaces, not tabs",
     "mapping values are not allowed": "; check the indentation, and write header:Name with no space",
@@ -78,7 +79,11 @@ class Document:
 
     def _read(self, file: Path) -> None:
         try:
-            root = YAML(typ="safe", pure=True).compose(file.read_bytes())
+            content = file.read_bytes()
+            if hidden := _INVISIBLE.search(content):
+                line = content.count(b"\n", 0, hidden.end()) + 1
+                self.complain((), "holds a no-break or zero-width space, as pasted text may: retype it", line)
+            root = YAML(typ="safe", pure=True).compose(content)
             data = None if root is None else self._plain(root, ())
         except OSError as error:
             self.complain((), f"can't read the file: {error.strerror}")

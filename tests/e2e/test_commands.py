@@ -108,5 +108,13 @@ def test_explain(file, arguments, lines):
     assert set(lines) <= {" ".join(line.split()) for line in result.stdout.splitlines()}, result.stderr
 
 
+def test_text_is_printed_whatever_the_locale(tmp_path):
+    (tmp_path / "c.yaml").write_bytes("upstream: http://a\nroutes: [{name: Zoë, path: /}]".encode())
+    assert (
+        "Zo\\xeb"
+        in oncegate("explain", "-c", tmp_path / "c.yaml", "GET", "/", env={"PYTHONIOENCODING": "ascii"}).stdout
+    )
+
+
 def test_the_schema_file_is_current():
     assert oncegate("schema").stdout == (ROOT / "config/schema.json").read_text(), "run: make docs"

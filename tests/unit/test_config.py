@@ -121,6 +121,8 @@ def test_a_route_beats_its_preset_which_beats_the_defaults(load):
         ("routes:\n- {path: /a, preset: gihtub}", "did you mean 'github'?"),
         ("routes:\n- {path: /a, name: x}\n- {path: /b, name: x}", ":4: routes[1].name: 'x' is already the name"),
         ("routes:\n- path: /a/{x}\n- path: /a/b", ":4: routes[1].path: never matches"),
+        ("defaults:\xa0\n  ttl: 1h", ":2: holds a no-break or zero-width space"),
+        ("routes:\n- path: /a\u200b", ":3: holds a no-break or zero-width space"),
         ("a: &a [*a]", "holds itself"),
         ("---\nworkers: 2", "single document"),
         ("# caf\xe9".encode("latin-1"), "save it as UTF-8"),

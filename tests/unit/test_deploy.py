@@ -24,7 +24,7 @@ def settings(folder):
 def test_manifests_fit_kubernetes_schemas(name):
     command = [Path(sys.executable).with_name("kubernetes-validate"), "--strict", KUBERNETES / f"{name}.yaml"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0 and "Validated" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "passed" in result.stdout, result.stdout + result.stderr
 
 
 def test_manifests_agree_with_each_other():

@@ -1,0 +1,126 @@
+"""The upstream, Redis and the contenders. A contender has one core; all else shares another."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from tests.harness import client
+from tests.harness.gateway import ONCEGATE, environment
+from tests.harness.processes import Process, accepts, children_of, free_port, program, wait_for
+from tests.harness.redis import Redis
+
+PEERS = Path(__file__).parent / "peers"
+PROXY_CORE, OTHER_CORE = sorted(os.sched_getaffinity(0))[:2]
+RESPONSE = json.dumps({"id": "ch_3NqXyz2eZvKYlo2C", "status": "succeeded", "receipt": "x" * 931})
+
+
+class Server(Process):
+    def __init__(self, name, port, command, folder, env=None, core=PROXY_CORE):
+        super().__init__(["taskset", "-c", core, *command], folder / f"{port}.log", environment(env), folder)
+        self.name, self.port = name, port
+
+    def start(self):
+        super().start()
+        wait_for(lambda: accepts(self.port))
+        return self
+
+    def _read(self, name):
+        return [Path(f"/proc/{pid}/{name}").read_text() for pid in (self.pid, *children_of(self.pid))]
+
+    def cpu_seconds(self):
+        ticks = sum(int(n) for stat in self._read("stat") for n in stat.rpartition(")")[2].split()[11:13])
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+    def memory_mib(self):
+        return sum(int(statm.split()[1]) for statm in self._read("statm")) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+class Rig:
+    def __init__(self, folder, stack):
+        os.sched_setaffinity(0, {OTHER_CORE})  # which Redis and wrk inherit
+        self.folder, self._stack = folder, stack
+        answer = f"""
+            default_type application/json;
+            location / {{ return 201 '{RESPONSE}'; }}
+            location /slow {{ echo_sleep 0.1; echo_exec /; }}
+            location /count {{ stub_status; }}"""
+        self.upstream = self._nginx("upstream", answer, core=OTHER_CORE)
+        self._upstream_url = f"http://127.0.0.1:{self.upstream.port}"
+        self._asked = 0
+        self.redis = self.new_redis()
+
+    def _start(self, server):
+        self._stack.callback(server.kill)
+        return server.start()
+
+    def new_redis(self):
+        # A rewrite of the AOF would land on whichever contender happened to be running.
+        return self._start(Redis(self.folder, "appendfsync everysec", "auto-aof-rewrite-percentage 0"))
+
+    def upstream_count(self):
+        self._asked += 1
+        return int(client.request(self.upstream.port, "GET", "/count").body.split()[9]) - self._asked
+
+    def _nginx(self, name, server, http="", core=PROXY_CORE):
+        port = free_port()
+        paths = "".join(
+            f"{kind}_temp_path {self.folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        (self.folder / f"{port}.conf").write_text(f"""
+            load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;
+            daemon off; master_process off; pid {self.folder}/{port}.pid; error_log stderr;
+            events {{ worker_connections 16000; }}
+            http {{
+                access_log off; keepalive_requests 100000000; {paths} {http}
+                server {{ listen 127.0.0.1:{port} backlog=4096; {server} }}
+            }}""")
+        command = [program("nginx"), "-e", "stderr", "-c", self.folder / f"{port}.conf"]
+        return self._start(Server(name, port, command, self.folder, core=core))
+
+    def nginx(self):
+        pool = f"upstream api {{ server 127.0.0.1:{self.upstream.port}; keepalive 1024; }}"
+        forward = 'location / { proxy_pass http://api; proxy_http_version 1.1; proxy_set_header Connection ""; }'
+        return self._nginx("nginx", forward, pool)
+
+    def _uvicorn(self, name, module):
+        port = free_port()
+        command = [
+            sys.executable,
+            "-m",
+            "uvicorn",
+            f"{module}:app",
+            "--port",
+            port,
+            "--backlog",
+            4096,
+            "--lifespan",
+            "off",
+        ]
+        command += ["--no-access-log", "--no-date-header", "--no-server-header", "--no-proxy-headers"]
+        env = {"UPSTREAM": self._upstream_url, "REDIS": self.redis.url, "PYTHONPATH": f"{PEERS}:{PEERS}/.python"}
+        return self._start(Server(name, port, command, self.folder, env))
+
+    def bare(self):
+        return self._uvicorn("bare uvicorn", "bare")
+
+    def python_peer(self):
+        return self._uvicorn("Python peer", "python_peer")
+
+    def node_peer(self):
+        port = free_port()
+        env = {"UPSTREAM": self._upstream_url, "REDIS": self.redis.url, "PORT": str(port)}
+        return self._start(Server("Node peer", port, [program("node"), PEERS / "node_peer.js"], self.folder, env))
+
+    def oncegate(self, name="Oncegate", store=None, routes=0):
+        """With default settings, so with metrics and the access log on."""
+        port = free_port()
+        store = f"sqlite:///{self.folder}/{port}.db" if store == "sqlite" else store or self.redis.url
+        paths = [f"/v1/things{n}/{{id}}" for n in range(routes - 1)] + ["/v1/charges"]
+        config = self.folder / f"{port}.yaml"
+        config.write_text(json.dumps({"upstream": self._upstream_url, "routes": [{"path": path} for path in paths]}))
+        command = [*ONCEGATE, "run", "--config", config, "--store", store, "--listen", port, "--admin-listen", 0]
+        server = self._start(Server(name, port, command, self.folder))
+        wait_for(lambda: '"started"' in server.output())
+        server.store = store
+        return server
