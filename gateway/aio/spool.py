@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import weakref
 from collections.abc import AsyncIterator
 from typing import IO
 
@@ -41,6 +42,8 @@ class Spool:
             if not self.file:
                 file.close()
             raise
+        if not self.file:
+            weakref.finalize(self, file.close)
         return file
 
     async def read(self, offset: int = 0, limit: int | None = None) -> bytes:
@@ -56,7 +59,3 @@ class Spool:
     async def chunks(self) -> AsyncIterator[bytes]:
         for offset in range(0, self.size, IN_MEMORY):
             yield await self.read(offset, IN_MEMORY)
-
-    def __del__(self) -> None:
-        if self.file is not None:
-            self.file.close()

@@ -1,7 +1,8 @@
 """Which requests are the same: from a request to its key, fingerprint and record."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import msgspec
 
 from gateway.core.content import Content
 from gateway.core.digest import digest
@@ -19,7 +20,7 @@ class Sameness:
     ignore: tuple[Pointer, ...]
 
 
-class Identity(NamedTuple):
+class Identity(msgspec.Struct, gc=False):
     key: str  # as operators see it
     scope: object  # with the caller, this names the record
     fingerprint: bytes  # covers the scope too, since the caller guard goes by it

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from gateway.store.contract import StoreUnavailable
 
 Op = TypeVar("Op")
 
 
-class Call(Generic[Op]):
-    __slots__ = ("deadline", "future", "op", "sent")
-
-    def __init__(self, op: Op, future: asyncio.Future[Any], deadline: float) -> None:
-        self.op = op
-        self.future = future
-        self.deadline = deadline
-        self.sent = False
+class Call(msgspec.Struct, Generic[Op]):
+    op: Op
+    future: asyncio.Future[Any]
+    deadline: float
+    sent: bool = False
 
     def answer(self, result: Any) -> None:
         if self.future.done():

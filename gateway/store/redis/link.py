@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from hiredis import pack_command
 from redis.asyncio.connection import Connection, SSLConnection
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
@@ -12,10 +13,6 @@ from gateway.store.contract import StoreRefused, StoreUnavailable
 
 # A packed command, and which of its replies mean a write that replicas must confirm.
 Op = tuple[bytes, Callable[[Any], bool] | None]
-
-
-def pack(*arguments: bytes) -> bytes:
-    return b"*%d\r\n" % len(arguments) + b"".join([b"$%d\r\n%b\r\n" % (len(item), item) for item in arguments])
 
 
 class Refusal(StoreUnavailable):
@@ -45,7 +42,7 @@ class Link(Batcher[Op]):
         self.refusal: StoreRefused | None = None  # why the last connection was given up, if for good
 
     async def command(self, *arguments: bytes) -> Any:
-        return await self.submit((pack(*arguments), None))
+        return await self.submit((pack_command(arguments), None))
 
     def reconnect(self) -> None:
         self._stale = True
@@ -63,7 +60,7 @@ class Link(Batcher[Op]):
         return True
 
     async def _ask(self, *arguments: bytes) -> Any:
-        await self._connection.send_packed_command(pack(*arguments), check_health=False)
+        await self._connection.send_packed_command(pack_command(arguments), check_health=False)
         return await self._connection.read_response()
 
     async def _execute(self, batch: list[Call[Op]]) -> None:

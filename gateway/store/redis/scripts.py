@@ -16,7 +16,7 @@ class Script:
     def __init__(self, name: str, when_full: bool = True) -> None:
         flags = b"#!lua flags=allow-oom\n" if when_full else b""
         self.source = flags + _source("common") + _source("writing") + _source(name)
-        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+        self.by_digest = b"EVALSHA", sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
 CLAIM = Script("claim", when_full=False)

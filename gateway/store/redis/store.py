@@ -2,9 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Callable
+from binascii import hexlify
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import cache
 from typing import Any
 
+from hiredis import pack_command
 from redis.exceptions import AskError, ClusterDownError, NoScriptError, OutOfMemoryError, ReadOnlyError, TryAgainError
 
 from gateway.config.store_url import RedisUrl
@@ -23,7 +26,7 @@ from gateway.store.contract import (
     Unreadable,
 )
 from gateway.store.redis import scripts
-from gateway.store.redis.link import Refusal, pack
+from gateway.store.redis.link import Refusal
 from gateway.store.redis.primary import Durability
 from gateway.store.redis.scripts import HEADER, Script
 from gateway.store.redis.topology import BUCKETS, TOPOLOGIES
@@ -34,15 +37,16 @@ _PAGE = b"1000"
 
 
 def _claimed(reply: object) -> bool:
-    return reply == Verdict.CLAIMED
+    return not reply  # Verdict.CLAIMED
 
 
 def _always(_: object) -> bool:
     return True
 
 
-def _bucket_name(namespace: str, bucket: int) -> bytes:
-    return b"%b:{%02x}" % (namespace.encode(), bucket)
+@cache
+def _buckets(namespace: str) -> list[bytes]:
+    return [b"%b:{%02x}" % (namespace.encode(), bucket) for bucket in range(BUCKETS)]
 
 
 class RedisStore(Store):
@@ -67,16 +71,16 @@ class RedisStore(Store):
     ) -> Any:
         """Runs a script on the records of `ref`'s key, and again only if Redis says that it did not run."""
         topology = self._topology
-        bucket = _bucket_name(ref.namespace, ref.key[0])
-        keys = (b"2", name or bucket + ref.key[1:].hex().encode(), bucket + b":running")
-        command = (b"EVALSHA", script.sha)
+        bucket = _buckets(ref.namespace)[ref.key[0]]
+        arguments = (b"2", name or bucket + hexlify(ref.key[1:]), bucket + b":running", *arguments)
+        command = script.by_digest
         moves = 0
         while True:
             if not topology.links:
                 await topology.refresh()
             link = topology.links[ref.key[0]]
             try:
-                return await link.submit((pack(*command, *keys, *arguments), confirm))
+                return await link.submit((pack_command(command + arguments), confirm))
             except Refusal as refusal:
                 error = refusal.error
                 if isinstance(error, NoScriptError):
@@ -109,11 +113,11 @@ class RedisStore(Store):
             return _VERDICTS[reply]
         return Found(Verdict.COMPLETED, reply[1] if len(reply) > 1 else None, reply[0])
 
-    async def claim(self, claim: Claim) -> Found:
-        return await self._claim(claim, True)
+    def claim(self, claim: Claim) -> Awaitable[Found]:
+        return self._claim(claim, True)
 
-    async def peek(self, claim: Claim) -> Found:
-        return await self._claim(claim, False)
+    def peek(self, claim: Claim) -> Awaitable[Found]:
+        return self._claim(claim, False)
 
     async def renew(self, claim: Claim) -> bool:
         return bool(await self._eval(scripts.RENEW, claim.ref, claim.ref.id, claim.token))
@@ -184,7 +188,7 @@ class RedisStore(Store):
             for suffix in (b":running", b":lapsed"):
                 cursor = None
                 while cursor != b"0":
-                    name = _bucket_name(namespace, bucket) + suffix
+                    name = _buckets(namespace)[bucket] + suffix
                     cursor, entries = await link.command(b"ZSCAN", name, cursor or b"0", b"COUNT", _PAGE)
                     yield entries[::2]
 
