@@ -81,15 +81,21 @@ def large_uploads(gateway, upstream):
 
 
 def waiting_duplicates(gateway, upstream):
+    for size in (60_000, 1_000_000):  # a response that comes with the claim, and one that is loaded
+        wait_together(gateway, upstream, size)
+
+
+def wait_together(gateway, upstream, size):
+    upstream.gate.clear()
     upstream.handler, before = upstream.default, upstream.count
     with contextlib.ExitStack() as stack:
-        wires = [stack.enter_context(gateway.begin("/charges?hold&size=200000", "one")) for _ in range(5001)]
+        wires = [stack.enter_context(gateway.begin(f"/charges?hold&size={size}", size)) for _ in range(5001)]
         wait_for(lambda: gateway.metric("waiting") == 5000)
         upstream.gate.set()
         answers = [
             (answer.status, answer.header("X-Id"), len(answer.body)) for answer in map(client.Wire.answer, wires)
         ]
-    assert len(set(answers)) == upstream.count - before == 1 and answers[0][::2] == (201, 200_000)
+    assert len(set(answers)) == upstream.count - before == 1 and answers[0][::2] == (201, size)
 
 
 def peak_mib(pid):

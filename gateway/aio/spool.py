@@ -1,6 +1,7 @@
 """A body that stays in memory while it is small, and moves to disk when it is not."""
 
 import asyncio
+import mmap
 import os
 import tempfile
 import weakref
@@ -55,6 +56,10 @@ class Spool:
     def _pread(self, file: IO[bytes], count: int, offset: int) -> bytes:
         # A method, so that the thread keeps the spool, and with it the descriptor, alive.
         return os.pread(file.fileno(), count, offset)
+
+    def view(self) -> memoryview:
+        """The finished body, for many readers at once: none of them holds a copy."""
+        return memoryview(mmap.mmap(self.file.fileno(), self.size, access=mmap.ACCESS_READ) if self.file else self.data)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         for offset in range(0, self.size, IN_MEMORY):

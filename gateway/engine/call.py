@@ -61,7 +61,7 @@ class Call(Trace):
         self.status = status
         return self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    def write(self, body: bytes, more: bool = False) -> Awaitable[None]:
+    def write(self, body: bytes | memoryview, more: bool = False) -> Awaitable[None]:
         """Waits for a slow client only if there is `more`."""
         return self._send({"type": "http.response.body", "body": body, "more_body": more})
 

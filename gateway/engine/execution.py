@@ -15,7 +15,7 @@ from gateway.engine.relay import Relay, stream
 from gateway.store.contract import StoreUnavailable
 from gateway.store.encoding import Response
 from gateway.telemetry.log import event
-from gateway.upstream.errors import MaybeSent, NotSent
+from gateway.upstream.errors import MaybeSent, NotSent, TooLate
 from gateway.upstream.reply import Reply
 
 
@@ -35,8 +35,8 @@ class Execution:
         rules = call.rules
         self._sent_at = monotonic()
         try:
-            reply = self._reply = await self._send(body)
-            if not await reply.head(rules.timeout):
+            reply = await self._send(body)
+            if not reply.status:
                 await self._listen_on(reply)
             if rules.release_on.matches(call.request, reply.status, reply.headers):
                 await self._release(reply)
@@ -58,24 +58,29 @@ class Execution:
             if self._reply and self._reply.wire:
                 self._reply.abort()
             if not lease.settling:  # the drain is over, or the lease could not be confirmed
-                if self._reply:
+                sent = self._reply and not isinstance(self._reply.error, NotSent)
+                if sent:
                     self._stop_clock()
                     self._log_unknown("the gateway stopped")
-                keeper.retries.spawn(keeper.abandon(lease) if self._reply else keeper.release(lease))
+                keeper.retries.spawn(keeper.abandon(lease) if sent else keeper.release(lease))
 
     async def _send(self, body: Spool) -> Reply:
         call, lease = self._call, self._lease
-        transport = call.origin.transport
         head = call.upstream_head([(b"Content-Length", b"%d" % body.size)] if call.request.chunked else None)
+        content = body.chunks() if body.file else bytes(body.data)
         for _ in range(3):
-            connection = transport.reuse() or await transport.connect(call.rules.timeout)
-            if monotonic() < lease.until:
-                return connection.send(head, body.chunks() if body.file else bytes(body.data))
-            # We stalled, and an operator or `on_unknown: retry` may have given the key to another.
-            connection.close()
-            if not await self._keeper.renew(lease):
-                raise answers.in_progress()
+            try:
+                return await call.origin.transport.exchange(
+                    head, content, "length", call.rules.timeout, self._started, lease.until
+                )
+            except TooLate:
+                # We stalled, and an operator or `on_unknown: retry` may have given the key to another.
+                if not await self._keeper.renew(lease):
+                    raise answers.in_progress() from None
         raise StoreUnavailable("the lease is shorter than the store's round trip")
+
+    def _started(self, reply: Reply) -> None:
+        self._reply = reply
 
     async def _listen_on(self, reply: Reply) -> None:
         call = self._call

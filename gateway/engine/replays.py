@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from gateway.aio.spool import Spool
+from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core.headers import Headers
 from gateway.core.states import State
 from gateway.engine import answers
@@ -22,8 +22,7 @@ class _Large:
     """A large response on disk, shared by the duplicates that are reading it now."""
 
     lock: asyncio.Lock
-    body: Spool
-    head: tuple[int, Headers] | None = None
+    response: tuple[int, Headers, memoryview] | None = None
     failure: StoreUnavailable | None = None
 
 
@@ -54,37 +53,38 @@ class Replays:
 
     async def _replay_large(self, call: Call, claim: Claim, completed_at: float) -> None:
         name = claim.ref, completed_at
-        large = self._large.setdefault(name, _Large(asyncio.Lock(), Spool()))
+        large = self._large.setdefault(name, _Large(asyncio.Lock()))
         async with large.lock:
             if large.failure:
                 raise StoreUnavailable(str(large.failure))
             try:
-                large.head = large.head or await self._load(call, claim, large.body)
+                large.response = large.response or await self._load(call, claim)
             except StoreUnavailable as error:
                 large.failure = error
                 del self._large[name]
                 raise
-        status, headers = large.head
+        status, headers, body = large.response
         call.outcome = "replayed"
         started = monotonic()
         await call.start(status, [*headers, _REPLAYED])
-        async for chunk in large.body.chunks():
+        for start in range(0, len(body), IN_MEMORY):
             if call.client.gone:
                 break
-            await call.write(chunk, True)
+            await call.write(body[start : start + IN_MEMORY], True)
         else:
             await call.write(b"")
         call.waited += monotonic() - started
 
-    async def _load(self, call: Call, claim: Claim, body: Spool) -> tuple[int, Headers]:
+    async def _load(self, call: Call, claim: Claim) -> tuple[int, Headers, memoryview]:
         ledger = self._ledger
         async with ledger.large:
             loaded = await ledger.run("load", ledger.store.load(claim.ref), call)
             if not loaded or loaded[0].state is not State.COMPLETED or loaded[0].fingerprint != claim.fingerprint:
                 raise answers.in_progress()  # it has expired or been released just now
             response = self._open(loaded[1], claim)
+            body = Spool()
             try:
                 await body.append(response.body or b"")
+                return response.status, response.headers, body.view()
             except OSError:
                 raise answers.overloaded("has no disk space for a large response") from None
-            return response.status, response.headers

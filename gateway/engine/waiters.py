@@ -10,6 +10,8 @@ from gateway.store.contract import Claim, Found, StoreUnavailable
 
 # An owner in this worker wakes its waiters at once. One elsewhere is polled, ever more slowly.
 _FIRST_POLL, _LAST_POLL = 0.01, 0.2
+# Each waiter that wakes makes its own copy of the response.
+_AT_ONCE = 100
 
 Waiter = asyncio.Future[Found | StoreUnavailable | None]
 
@@ -78,9 +80,11 @@ class Waiters:
                 return
             if result.verdict is Verdict.CLAIMED:
                 told = [waiter for waiter in told if not waiter.done()][:1]  # only one can win it
-        for waiter in told:
+        for count, waiter in enumerate(told, 1):
             watch.waiters.pop(waiter, None)
             _tell(waiter, result)
+            if count % _AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     async def close(self) -> None:
         await self._tasks.cancel()

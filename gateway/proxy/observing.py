@@ -13,6 +13,7 @@ from gateway.engine.leases import Lease
 from gateway.proxy.passing import pass_through
 from gateway.proxy.upload import Upload
 from gateway.store.contract import Claim, StoreUnavailable
+from gateway.upstream.errors import NotSent
 from gateway.upstream.reply import Reply
 
 MakeClaim = Callable[[], Coroutine[Any, Any, Claim | None]]
@@ -56,7 +57,11 @@ async def _judge(engine: Engine, call: Call, make_claim: MakeClaim) -> tuple[str
 
 async def _settle(engine: Engine, call: Call, lease: Lease, reply: Reply | None, cut: bool) -> None:
     keeper, rules = engine.keeper, call.rules
-    if reply is None or rules.release_on.matches(call.request, reply.status, reply.headers):
+    if (
+        reply is None
+        or isinstance(reply.error, NotSent)
+        or rules.release_on.matches(call.request, reply.status, reply.headers)
+    ):
         await keeper.release(lease)
     elif cut:
         await keeper.abandon(lease)

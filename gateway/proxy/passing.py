@@ -8,32 +8,34 @@ from gateway.engine.call import Call
 from gateway.engine.relay import stream
 from gateway.proxy.upload import ClientLeft, Upload
 from gateway.telemetry.log import event
+from gateway.upstream.connection import Framing
 from gateway.upstream.errors import MaybeSent, NotSent
 from gateway.upstream.reply import Reply
 
-_CHUNKED = [(b"Transfer-Encoding", b"chunked")]
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+_FRAMING_HEADERS = {"length": None, "chunked": [(b"Transfer-Encoding", b"chunked")], "tunnel": _UPGRADE}
 
 
 async def pass_through(call: Call, upload: Upload, observed: list[Reply] | None = None) -> None:
     """An observer gets the reply in `observed`, and hears its head even if the client leaves."""
-    client, transport = call.client, call.origin.transport
+    client = call.client
     started = monotonic()
-    reply = None
-    try:
-        body = upload.chunks() if client.websocket else await upload.to_forward()
-        connection = transport.reuse() or await transport.connect(call.rules.timeout)
-        if client.websocket:
-            reply = connection.send(call.upstream_head(_UPGRADE), body, "tunnel")
-        elif call.request.chunked:
-            reply = connection.send(call.upstream_head(_CHUNKED), body, "chunked")
-        else:
-            reply = connection.send(call.upstream_head(), body)
+    reply: Reply | None = None
+
+    def on_start(live: Reply) -> None:
+        nonlocal reply
+        reply = live
         if observed is None:
-            client.on_leave = reply.abort
+            client.on_leave = live.abort
         else:
-            observed.append(reply)
-        if not await reply.head(call.rules.timeout):
+            observed[:] = [live]
+
+    try:
+        framing: Framing = "tunnel" if client.websocket else "chunked" if call.request.chunked else "length"
+        body = upload.chunks() if client.websocket else await upload.to_forward()
+        head = call.upstream_head(_FRAMING_HEADERS[framing])
+        reply = await call.origin.transport.exchange(head, body, framing, call.rules.timeout, on_start)
+        if not reply.status:
             raise answers.unprotected("upstream_timeout", call.method)
         call.outcome = "passed"
         client.on_leave = reply.abort

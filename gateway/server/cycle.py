@@ -79,13 +79,15 @@ class Cycle:
         body = b"" if self._silent else message["body"]
         if self._chunked:
             body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"" if more else b"0\r\n\r\n")
-        door.write(self._head + body)
-        self._head = b""
-        if not more:
+        head, self._head = self._head, b""
+        if more:
+            door.write(head)
+            door.write(body)  # apart, since joining would copy a body that many clients share
+            if door.writable:
+                await asyncio.shield(door.writable)
+        else:
             self.finished = True
-            door.on_response_complete(self)
-        elif door.writable:
-            await asyncio.shield(door.writable)
+            door.write_last(self, head + body)
 
     def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self.expects_continue = False

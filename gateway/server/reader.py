@@ -7,6 +7,9 @@ import httptools
 from gateway.core.headers import Headers, serialize, tokens, values_of, without
 from gateway.core.problems import Problem
 
+# A tiny header takes twenty times its size in memory.
+MAX_HEADERS = 500
+
 
 class RequestReader(ABC):
     def __init__(self, max_header_size: int) -> None:
@@ -74,7 +77,8 @@ class RequestReader(ABC):
 
     def _too_large(self) -> Problem:
         return Problem(
-            "headers_too_large", f"The request line and headers may have at most {self._max_header_size:,} bytes."
+            "headers_too_large",
+            f"A request's head may have at most {self._max_header_size:,} bytes and {MAX_HEADERS} headers.",
         )
 
     # The parser's callbacks
@@ -91,6 +95,8 @@ class RequestReader(ABC):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.in_head:  # a trailer must never pass for a header
+            if len(self._headers) == MAX_HEADERS:
+                raise self._too_large()
             self._headers.append((name, value))
             size = len(name)
             self._size += size + len(value) + 4

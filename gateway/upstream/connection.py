@@ -15,7 +15,7 @@ import httptools
 from gateway.aio.alarm import Alarm
 from gateway.aio.tasks import wake
 from gateway.core.headers import HOP_BY_HOP, Headers, named_by_connection, tokens, without
-from gateway.upstream.errors import MaybeSent, NotSent
+from gateway.upstream.errors import MaybeSent, Stale, TooLate
 from gateway.upstream.reply import Reply
 
 HIGH_WATER = 64 * 1024
@@ -23,6 +23,7 @@ MAX_HEAD = 256 * 1024
 # A busy connection would otherwise pin the address that its name once had.
 MAX_AGE = 30.0
 
+Body = bytes | AsyncIterable[bytes]
 Framing = Literal["length", "chunked", "tunnel"]
 
 _KEEP_ALIVE_TIMEOUT = re.compile(rb"timeout=([0-9]{1,6})", re.IGNORECASE)
@@ -30,6 +31,7 @@ _KEEP_ALIVE_TIMEOUT = re.compile(rb"timeout=([0-9]{1,6})", re.IGNORECASE)
 
 class Connection(asyncio.Protocol):
     def __init__(self, keep_alive: float, idle: dict["Connection", None]) -> None:
+        self._loop = asyncio.get_running_loop()
         self._keep_alive = keep_alive
         self._idle = idle
         self._retire_at = monotonic() + MAX_AGE
@@ -44,6 +46,7 @@ class Connection(asyncio.Protocol):
         self._reply: Reply | None = None
         self._upload: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None
+        self._unsent = False
         self._paused = False
         self._closed = False
         self._unparsed = 0
@@ -53,35 +56,37 @@ class Connection(asyncio.Protocol):
         self._may_upgrade = False
         self._until_close = False
 
-    def usable(self) -> bool:
-        """Whether a request may be written now."""
-        if self._closed:
-            return False
-        if self._idle_until is None:
-            return True
-        # The poll finds a close that has reached the kernel but not yet the event loop.
-        return monotonic() < self._idle_until and not self._poll.poll(0)
-
-    def send(self, head: bytes, body: bytes | AsyncIterable[bytes], framing: Framing = "length") -> Reply:
+    def send(self, head: bytes, body: Body, framing: Framing, by: float) -> Reply:
         """Starts a request. With `tunnel` framing, `body` is what follows a 101."""
-        if self._closed:
-            raise NotSent("the upstream closed the connection before the request")
         self._reply = reply = Reply(self)
-        self._head_only = head.startswith(b"HEAD ")
-        self._may_upgrade = framing == "tunnel"
-        if isinstance(body, bytes):
-            self._transport.write(head + body)
-        else:
-            self._transport.write(head)
-            self._upload = asyncio.create_task(self._write_body(reply, body, framing))
+        self._unsent = True
+        # Together with the other requests of this turn: system calls in a row cost a tenth less CPU in all.
+        self._loop.call_soon(self._transmit, reply, head, body, framing, by)
         return reply
+
+    def _transmit(self, reply: Reply, head: bytes, body: Body, framing: Framing, by: float) -> None:
+        now, idle_until = monotonic(), self._idle_until
+        # The poll finds a close that has reached the kernel but not yet the event loop.
+        if self._closed or (idle_until is not None and (now >= idle_until or self._poll.poll(0))):
+            self.fail(Stale("the upstream closed the connection before the request"))
+        elif now >= by:
+            self.fail(TooLate("the time to send has passed"))
+        else:
+            self._unsent = False
+            self._head_only = head.startswith(b"HEAD ")
+            self._may_upgrade = framing == "tunnel"
+            if isinstance(body, bytes):
+                self._transport.write(head + body)
+            else:
+                self._transport.write(head)
+                self._upload = asyncio.create_task(self._write_body(reply, body, framing))
 
     async def _write_body(self, reply: Reply, body: AsyncIterable[bytes], framing: Framing) -> None:
         chunks = aiter(body)
         try:
             if framing == "tunnel":
                 # Before a 101 the upstream would read these bytes as a second request.
-                self._writable = asyncio.get_running_loop().create_future()
+                self._writable = self._loop.create_future()
                 if reply.status != 101:
                     await self._writable
                 self._writable = None
@@ -158,7 +163,7 @@ class Connection(asyncio.Protocol):
         self._poll.register(self._fd, select.POLLIN)
 
     def data_received(self, data: bytes) -> None:
-        if self._reply is None:
+        if self._reply is None or self._unsent:
             self.close()  # nobody asked: it must never be taken for the next response
         elif self._parser is None:
             self.on_body(data)
@@ -180,20 +185,26 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> None:
         if self._reply and self._until_close:
             self._finish(self._reply)
-        self.fail(MaybeSent("the upstream closed the connection"))
+        self._lost("the upstream closed the connection")
 
     def connection_lost(self, error: Exception | None) -> None:
-        if error and self._plain and not self._closed:
+        if error and self._plain and not self._closed and not self._unsent:
             # An upstream that answers early and hangs up fails our write. Its answer is still in the kernel.
             self._closed = True
             with contextlib.suppress(OSError):
                 while self._reply and (data := os.read(self._fd, HIGH_WATER)):
                     self.data_received(data)
-        self.fail(MaybeSent(f"the connection was lost: {error}"))
+        self._lost(f"the connection was lost: {error}")
         self._parser = None
 
+    def _lost(self, reason: str) -> None:
+        if self._unsent:
+            self.close()  # and `_transmit` will say so
+        else:
+            self.fail(MaybeSent(reason))
+
     def pause_writing(self) -> None:
-        self._writable = self._writable or asyncio.get_running_loop().create_future()
+        self._writable = self._writable or self._loop.create_future()
 
     def resume_writing(self) -> None:
         if not self._may_upgrade or self._parser is None:

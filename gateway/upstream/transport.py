@@ -2,13 +2,14 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from math import inf
 
 import httpx
 
 from gateway.core.headers import serialize
-from gateway.upstream.connection import Connection, Framing
-from gateway.upstream.errors import MaybeSent, NotSent
+from gateway.upstream.connection import Body, Connection, Framing
+from gateway.upstream.errors import MaybeSent, NotSent, Stale
 from gateway.upstream.reply import Reply
 
 # Long enough for three lost SYNs, and well short of a client's patience.
@@ -18,8 +19,7 @@ CONNECT_TIMEOUT = 10.0
 class Transport(httpx.AsyncBaseTransport):
     """Never resends, follows, decodes or remembers anything.
 
-    The proxy takes a connection and sends on it in two steps, because it checks its lease in between.
-    `handle_async_request` is the same two steps behind httpx's Request and Response.
+    The proxy calls `exchange`. `handle_async_request` is the same behind httpx's Request and Response.
     """
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None, keep_alive: float = 1.0) -> None:
@@ -29,15 +29,31 @@ class Transport(httpx.AsyncBaseTransport):
         self._keep_alive = keep_alive
         self._idle: dict[Connection, None] = {}  # a stack; idle connections close and leave by themselves
 
-    def reuse(self) -> Connection | None:
-        while self._idle:
-            connection, _ = self._idle.popitem()
-            if connection.usable():
-                return connection
-            connection.close()
-        return None
+    async def exchange(
+        self,
+        head: bytes,
+        body: Body,
+        framing: Framing,
+        timeout: float,
+        on_start: Callable[[Reply], None],
+        by: float = inf,
+    ) -> Reply:
+        """Sends a request, unless `by` has passed, and waits for the response's head.
 
-    async def connect(self, seconds: float) -> Connection:
+        After `timeout` the reply has no status yet, and is still live. `on_start` gets it early, to abort it.
+        """
+        if self._idle:
+            on_start(reply := self._idle.popitem()[0].send(head, body, framing, by))
+            try:
+                await reply.head(timeout)
+                return reply
+            except Stale:
+                pass
+        on_start(reply := (await self._connect(timeout)).send(head, body, framing, by))
+        await reply.head(timeout)
+        return reply
+
+    async def _connect(self, seconds: float) -> Connection:
         """Opens a connection, resolving the upstream's name anew."""
         try:
             async with asyncio.timeout(min(seconds, CONNECT_TIMEOUT)):
@@ -52,14 +68,15 @@ class Transport(httpx.AsyncBaseTransport):
         silence = request.extensions.get("timeout", {}).get("read") or 600.0
         head = serialize(b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path), request.headers.raw)
         framing: Framing = "chunked" if "transfer-encoding" in request.headers else "length"
-        connection = self.reuse() or await self.connect(silence)
         assert isinstance(request.stream, httpx.AsyncByteStream)
-        reply = connection.send(head, request.stream, framing)
+        started: list[Reply] = []
         try:
-            if not await reply.head(silence):
+            reply = await self.exchange(head, request.stream, framing, silence, started.append)
+            if not reply.status:
                 raise MaybeSent("no response in time")
         except BaseException:
-            reply.abort()
+            for reply in started:
+                reply.abort()
             raise
         return httpx.Response(reply.status, headers=reply.headers, stream=_Stream(reply, silence))
 

@@ -6,7 +6,7 @@ def test_heads_past_the_limit(launch, upstream):
     gateway = launch(limits={"max_header_size": "4KiB"})
     assert gateway.post(headers={"X": "x" * 3900}).status == 201
     assert gateway.post(headers={"X": "x" * 4100}).code == "headers_too_large"
-    assert gateway.post(headers=[("X", "x")] * 1000).code == "headers_too_large"
+    assert gateway.post(headers=[("X", "x")] * 501).code == "headers_too_large"
     assert gateway.post("/" + "x" * 5000).code == "headers_too_large"
     for endless in (
         b"GET / HTTP/1.1\r\nX: ",

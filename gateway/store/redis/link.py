@@ -1,9 +1,9 @@
 """One connection to one Redis server, with calls pipelined in batches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from hiredis import pack_command
+import hiredis
 from redis.asyncio.connection import Connection, SSLConnection
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
@@ -13,6 +13,8 @@ from gateway.store.contract import StoreRefused, StoreUnavailable
 
 # A packed command, and which of its replies mean a write that replicas must confirm.
 Op = tuple[bytes, Callable[[Any], bool] | None]
+
+pack_command = cast(Callable[[tuple[bytes, ...]], bytes], hiredis.pack_command)  # its stub allows one argument only
 
 
 class Refusal(StoreUnavailable):

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cache
 from typing import Any
 
-from hiredis import pack_command
 from redis.exceptions import AskError, ClusterDownError, NoScriptError, OutOfMemoryError, ReadOnlyError, TryAgainError
 
 from gateway.config.store_url import RedisUrl
@@ -26,7 +25,7 @@ from gateway.store.contract import (
     Unreadable,
 )
 from gateway.store.redis import scripts
-from gateway.store.redis.link import Refusal
+from gateway.store.redis.link import Refusal, pack_command
 from gateway.store.redis.primary import Durability
 from gateway.store.redis.scripts import HEADER, Script
 from gateway.store.redis.topology import BUCKETS, TOPOLOGIES
