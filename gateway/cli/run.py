@@ -1,5 +1,6 @@
 """`oncegate run`."""
 
+import signal
 from collections.abc import Coroutine
 from typing import Annotated, Any
 
@@ -43,4 +44,5 @@ def serve(main: Coroutine[Any, Any, None], log: Log) -> None:
     except StartError as error:
         fail(str(error))
     finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the work is done, and only the log is left to write
         log.close()

@@ -34,6 +34,11 @@ def server_context(cert_file: Path, key_file: Path | None) -> ssl.SSLContext:
     return context
 
 
+def renew(context: ssl.SSLContext, cert_file: Path, key_file: Path | None) -> None:
+    server_context(cert_file, key_file)  # first on a spare, since a pair that fails half-way spoils the context
+    _load_pair(context, cert_file, key_file)
+
+
 def _load_pair(context: ssl.SSLContext, cert_file: Path, key_file: Path | None) -> None:
     try:
         context.load_cert_chain(cert_file, key_file, password="")  # or OpenSSL would ask the terminal

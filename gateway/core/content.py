@@ -23,6 +23,10 @@ class Content:
         self._parsed: tuple[Any, bool] | None = None
         self.media_type = self._content_type.partition(b";")[0].strip().lower()
 
+    @property
+    def claims_json(self) -> bool:
+        return self.media_type.endswith((b"/json", b"+json"))
+
     def json(self) -> tuple[Any, bool]:
         if self._parsed is None:
             self._parsed = documents.parse(self._body)
@@ -37,7 +41,7 @@ class Content:
 
     def digest(self, ignore: tuple[Pointer, ...]) -> tuple[str, bytes]:
         """Says how the body was compared, and hashes it. Read keys first: this drops ignored members."""
-        if ignore or self.media_type.endswith((b"/json", b"+json")):
+        if ignore or self.claims_json:
             try:
                 value, repeats = self.json()
                 if not repeats:

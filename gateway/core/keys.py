@@ -152,9 +152,9 @@ def _from_json(source: Source, content: Content) -> bytes | None:
         value = documents.lookup(content.json()[0], source.pointer)
     except documents.TooComplex as error:
         raise _invalid(source, f"can't be read, because the body {error}") from None
-    except UnicodeError:
-        raise _invalid(source, "can't be read, because the body is not UTF-8") from None
-    except ValueError:
+    except ValueError as error:
+        if isinstance(error, UnicodeError) and content.claims_json:
+            raise _invalid(source, "can't be read, because the body is not UTF-8") from None
         return None
     if value is None:
         return None

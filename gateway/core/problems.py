@@ -79,4 +79,6 @@ class Problem(Exception):
         ]
         if self.retry:
             headers.append((b"Retry-After", b"1"))
+        if kind.status == 401:  # HTTP asks for one, and OAuth clients refresh their token on it
+            headers.append((b"WWW-Authenticate", b'Bearer error="invalid_token"'))
         return kind.status, headers, body

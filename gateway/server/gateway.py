@@ -34,6 +34,7 @@ class Gateway:
         self._settings = sources.load()
         self._tasks = Tasks()
         self._stop = asyncio.Event()
+        self._interrupted_at = 0.0
         self._reloading = asyncio.Lock()
         self._workers: Worker | Pool | None = None
         kind = "sqlite" if isinstance(self._settings.store.location, Path) else "redis"
@@ -43,8 +44,8 @@ class Gateway:
         """Serves until a signal. `on_started` gets the URLs of the two ports."""
         settings = self._settings
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._on_stop_signal)
-        loop.add_signal_handler(signal.SIGINT, self._on_stop_signal)
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        loop.add_signal_handler(signal.SIGINT, self._on_interrupt)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.spawn(self._reload_quietly()))
         _raise_file_limit()
         async with contextlib.AsyncExitStack() as stack:
@@ -73,7 +74,7 @@ class Gateway:
                 await self._stop.wait()
             finally:
                 self.health.draining = True
-                event("draining", "Stopping once the running requests are done. A second signal cuts them short")
+                event("draining", "Stopping once the running requests are done. A second Ctrl-C cuts them short")
                 await workers.drain()
         event("stopped", "Stopped")
 
@@ -95,8 +96,10 @@ class Gateway:
         )
         event("started", message, listen=url, admin=admin_url, store=store, workers=settings.workers, pid=os.getpid())
 
-    def _on_stop_signal(self) -> None:
-        if self._stop.is_set() and self._workers:
+    def _on_interrupt(self) -> None:
+        # Only a person may cut requests short, and wrappers such as sudo and timeout pass one signal on twice.
+        self._interrupted_at = self._interrupted_at or time.monotonic()
+        if self._workers and time.monotonic() > self._interrupted_at + 0.5:
             self._workers.hurry()
         self._stop.set()
 

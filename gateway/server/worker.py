@@ -8,7 +8,7 @@ import socket
 from functools import partial
 from time import monotonic
 
-from gateway.config.certificates import server_context
+from gateway.config.certificates import renew, server_context
 from gateway.config.schema import Settings
 from gateway.engine.engine import Engine
 from gateway.engine.ledger import Ledger
@@ -36,8 +36,8 @@ class Worker:
         self._proxy = Proxy(Table(settings), self._engine, self._hasher, log, settings.limits.max_in_flight)
         self._metrics.expect(self._proxy.table.names)
         self._house = House(self._proxy, settings.limits)
-        tls = server_context(settings.tls.cert_file, settings.tls.key_file) if settings.tls else None
-        self._server = Server(self._proxy, tls, http=partial(FrontDoor, self._house))
+        self._tls = server_context(settings.tls.cert_file, settings.tls.key_file) if settings.tls else None
+        self._server = Server(self._proxy, self._tls, http=partial(FrontDoor, self._house))
         self._deadline = float("inf")
         self.serving = 0
 
@@ -52,6 +52,8 @@ class Worker:
 
     async def reload(self, settings: Settings) -> None:
         """Builds the new table whole before it swaps. Raises ValueError if a file it names has just changed."""
+        if self._tls and settings.tls:
+            renew(self._tls, settings.tls.cert_file, settings.tls.key_file)
         before = self._proxy.table
         table = Table(settings, before)
         self._metrics.expect(table.names)

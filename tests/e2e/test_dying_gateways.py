@@ -57,6 +57,7 @@ def test_sigterm_finishes_and_stores_all_work(launch, upstream, store, workers):
         assert gateway.admin("GET", "/readyz").status == 200
         os.killpg(gateway.pid, signal.SIGTERM)  # as systemd does
         wait_for(lambda: gateway.admin("GET", "/readyz").status == 503 and not accepts(gateway.port))
+        gateway.signal(signal.SIGTERM)  # as `timeout` does
         assert gateway.admin("GET", "/healthz").status == 200
         assert idle.file.read() == b""
         upstream.gate.set()
@@ -68,14 +69,13 @@ def test_sigterm_finishes_and_stores_all_work(launch, upstream, store, workers):
     assert (gateway.post("/charges?hold", key="left").replayed, upstream.count) == (True, 3)
 
 
-@pytest.mark.parametrize(("drain", "signals", "workers"), [("1s", 1, 1), ("10m", 2, 1), ("10m", 2, 2)])
-def test_what_a_drain_cannot_finish_is_marked_unknown(launch, upstream, drain, signals, workers):
+@pytest.mark.parametrize(("drain", "impatient", "workers"), [("1s", False, 1), ("10m", True, 1), ("10m", True, 2)])
+def test_what_a_drain_cannot_finish_is_marked_unknown(launch, upstream, drain, impatient, workers):
     gateway = launch(limits={"drain": drain}, workers=workers, store={"lease": "10m"})
     with gateway.begin("/charges?hold") as wire:
         upstream.wait_for(1)
-        for _ in range(signals):
-            gateway.signal(signal.SIGINT)
-            wait_for(lambda: gateway.events("draining"))
+        gateway.signal(signal.SIGINT)
+        wait_for(lambda: (impatient and gateway.signal(signal.SIGINT)) or gateway.events("drain_cut"))
         assert wire.answer().code == "outcome_unknown"
     assert gateway.popen.wait(30) == 0
     assert "unknown" in gateway.keys("show", "key-1").stdout

@@ -169,10 +169,11 @@ def test_min_replicas_never_drops_and_replays_need_none(launch, upstream, start,
     primary = start(Redis(tmp_path, "repl-ping-replica-period 1"))
     replica = start(Redis(tmp_path, f"replicaof 127.0.0.1 {primary.port}"))
     wait_for(primary.replicas_in_sync)
-    gateway = launch(store={"url": primary.url})
+    gateway = launch(store={"url": primary.url}, limits={"max_in_flight": 3})
     first = gateway.post()
     replica.kill()
-    assert gateway.post(key="new").code == "store_unavailable"
+    assert {gateway.post(key=key).code for key in ("new", *range(10))} == {"store_unavailable"}
+    assert gateway.metric("pending_writes") == 3  # their bound
     assert gateway.post().is_replay_of(first)
     assert launch(store={"url": primary.url, "min_replicas": 0}).post(key="alone").status == 201
     replica.start()

@@ -1,5 +1,6 @@
 """Keys, fingerprints and callers, from outside."""
 
+import gzip
 import json
 
 from tests.harness.client import encode
@@ -136,6 +137,21 @@ def test_keys_from_queries_lists_and_ignored_members(launch, upstream):
     assert gateway.post("/pairs", key=None, headers={"X-A": "1:2"}, body={"b": "3", "sent_at": 2}).is_replay_of(first)
     assert gateway.post("/pairs", key=None, headers={"X-A": "1"}, body={"b": "2:3"}).status == 201
     assert upstream.count == 4
+
+
+def test_a_key_that_the_upstream_could_read_is_never_overlooked(launch, upstream):
+    gateway = launch(defaults={"key": "json:/id"})
+    as_json = {"Content-Type": "application/json"}
+    for headers, body in (
+        (as_json, '{"id": "a", "id": "b"}'), (as_json, '{"id": 1.5}'), (as_json, '{"id": ""}'),
+        (as_json, '{"id": "\\ud800"}'), (as_json, '{"id": "a"}'.encode("utf-16")),
+        ({**as_json, "Content-Encoding": "gzip"}, gzip.compress(b'{"id": "a"}')),
+    ):  # fmt: skip
+        assert gateway.post(headers=headers, body=body).code == "key_invalid", body
+    for keyless in (b"\xff\xd8 a picture", "[]", "{broken", ""):
+        assert gateway.post(body=keyless).status == 201
+    first = gateway.post(body='\ufeff{"id": 7}')
+    assert (gateway.post(body='\ufeff{"id": 7}').is_replay_of(first), upstream.count) == (True, 5)
 
 
 def test_the_gateways_own_answer(launch):

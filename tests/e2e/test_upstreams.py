@@ -97,3 +97,13 @@ def test_tls_on_both_sides_with_a_private_ca_and_a_client_certificate(launch, tm
     assert gateway.post("/charges?size=2000000", body="x" * 2_000_000, tls=tls).is_replay_of(first)
     (got,) = secure.requests
     assert (got.header("Host"), got.header("X-Forwarded-Proto")) == (f"localhost:{secure.port}", "https")
+
+    renewed_by = trustme.CA()
+    renewed = renewed_by.issue_cert("localhost")
+    renewed.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    assert gateway.admin("POST", "/reload").status == 400  # its key is not there yet
+    assert gateway.post(key="old certificate", tls=tls).status == 201
+    renewed.private_key_pem.write_to_path(tmp_path / "key.pem")
+    assert gateway.admin("POST", "/reload").status == 200
+    tls = ssl.create_default_context(cadata=renewed_by.cert_pem.bytes().decode())
+    assert gateway.post(key="new certificate", tls=tls).status == 201

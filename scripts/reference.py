@@ -1,0 +1,45 @@
+"""Rewrites the tables of docs/configuration.md from the settings' own definitions."""
+
+import re
+from pathlib import Path
+
+from gateway.config.loading import SECTIONS
+from gateway.config.rule_schema import FirstOf, Ignore, Jwt, RuleSettings
+from gateway.config.schema import RouteSettings, Settings
+
+PAGE = Path(__file__).parents[1] / "docs/configuration.md"
+_TABLES = {
+    "top": [("", Settings)],
+    **{name: [(f"{name}.", model)] for name, model in SECTIONS.items()},
+    "defaults": [("", RuleSettings), ("key.", FirstOf), ("fingerprint.", Ignore), ("caller.jwt.", Jwt)],
+    "routes": [("", RouteSettings)],
+}
+
+
+def _default(field):
+    if field.is_required():
+        return "required"
+    if field.default in (None, {}):
+        return ""
+    text = f"[{', '.join(field.default)}]" if isinstance(field.default, list) else str(field.default)
+    return f"`{text.lower() if isinstance(field.default, bool) else text}`"
+
+
+def _table(name):
+    rows = [
+        f"| `{prefix}{setting}` | {'' if model in (FirstOf, Ignore) else _default(field)} | {field.description} |\n"
+        for prefix, model in _TABLES[name]
+        for setting, field in model.model_fields.items()
+        if not (model is RouteSettings and setting in RuleSettings.model_fields)
+    ]
+    return f"<!-- {name} -->\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+
+
+def current():
+    page = PAGE.read_text()
+    assert set(re.findall(r"<!-- (\w+) -->", page)) == set(_TABLES), "the page needs one marker for each table"
+    return re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", lambda match: _table(match[1]), page)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current())

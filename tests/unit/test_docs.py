@@ -1,0 +1,56 @@
+"""The docs stay in step with the code."""
+
+import re
+
+from gateway.config.loading import Sources
+from gateway.config.presets import PRESETS
+from gateway.core.problems import KINDS
+from gateway.telemetry.exposition import Health, Report
+from gateway.telemetry.metrics import OUTCOMES, Metrics
+from scripts import reference
+from tests.harness.processes import ROOT
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def page(name):
+    return (ROOT / f"docs/{name}.md").read_text()
+
+
+def test_the_reference_has_every_setting_default_and_preset():
+    assert page("configuration") == reference.current(), "run: make docs"
+    assert all(f"| `{name}` |" in page("configuration") for name in PRESETS)
+
+
+def test_every_error_code_has_its_row():
+    rows = re.findall(r"^\| `(\w+)` \| (\d+) \| (yes|no)", page("errors"), re.MULTILINE)
+    assert sorted(rows) == sorted(
+        (code, str(kind.status), "yes" if kind.retry else "no") for code, kind in KINDS.items()
+    )
+
+
+def test_every_metric_outcome_and_event_is_described():
+    names = [family.name + "_total" * (family.type == "counter") for family in Report(Metrics(), Health("")).collect()]
+    source = "".join(file.read_text() for file in ROOT.glob("gateway/**/*.py"))
+    for name in (*names, *set(OUTCOMES) - set(KINDS), *re.findall(r'\bevent\(\s*"(\w+)"', source)):
+        assert f"`{name}`" in page("monitoring")
+
+
+def test_each_recipe_shows_its_file():
+    for file in ROOT.glob("config/examples/*.yaml"):
+        assert file.read_text().split("\n", 2)[2] in page("recipes") and file.name in page("recipes")
+
+
+def test_the_readmes_config_loads(tmp_path):
+    (tmp_path / "c.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])
+    assert Sources(tmp_path / "c.yaml", {}, {}).load().routes
+
+
+def test_links_lead_somewhere():
+    for file in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", file.read_text()):
+            target = file.parent / path if path else file
+            assert target.exists(), f"{file.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
