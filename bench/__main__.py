@@ -36,6 +36,8 @@ def compare(rig, options):
                 seconds = options.seconds * (2 if connections == SLOW_CONNECTIONS else 1)
                 run = measure(rig, server, workload, connections, seconds)
                 runs.setdefault((server.name, workload, connections), []).append(run)
+    noisy = [run["stolen"] > 0.03 for some in runs.values() for run in some]
+    print(f"{sum(noisy)} of {len(noisy)} runs still lost over 3% of a core to other guests", file=sys.stderr)
     for server in keyed + plain:
         server.kill()
     return {cell: medians(some) for cell, some in runs.items()}

@@ -1,6 +1,7 @@
 """One run of wrk against one contender."""
 
 import json
+import os
 import statistics
 import subprocess
 import time
@@ -31,7 +32,19 @@ def settle(server):
     wait_for(quiet, 300)
 
 
+def _stolen_seconds():
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def measure(rig, server, workload, connections, seconds):
+    """On a shared host, repeats a run from which other guests took over 3% of a core, and keeps the quietest."""
+    runs = []
+    while len(runs) < 4 and all(run["stolen"] > 0.03 for run in runs):
+        runs.append(_measure(rig, server, workload, connections, seconds))
+    return min(runs, key=lambda run: run["stolen"]) | {"errors": sum(run["errors"] for run in runs)}
+
+
+def _measure(rig, server, workload, connections, seconds):
     prefix = str(uuid.uuid4())[:24]
     if workload == "replay":
         reached = rig.upstream_count() + 100
@@ -39,7 +52,9 @@ def measure(rig, server, workload, connections, seconds):
             wrk(server, workload, SLOW_CONNECTIONS if connections == SLOW_CONNECTIONS else 1, 1, prefix)
         settle(server)
     count, cpu = rig.upstream_count(), server.cpu_seconds()
+    stolen = _stolen_seconds()
     result = wrk(server, workload, connections, seconds, prefix)
+    stolen = (_stolen_seconds() - stolen) / seconds
     memory = server.memory_mib()
     settle(server)
     forwarded, cpu = rig.upstream_count() - count, server.cpu_seconds() - cpu
@@ -51,7 +66,7 @@ def measure(rig, server, workload, connections, seconds):
         raise SystemExit(f"{server.name}, {workload}: {result}, but the upstream counted {forwarded}")
     return {
         "cpu": cpu / max(result["requests"], forwarded, 1) * 1e6, "rate": result["requests"] / result["seconds"],
-        "p50": result["p50"], "p99": result["p99"], "memory": memory, "errors": result["errors"],
+        "p50": result["p50"], "p99": result["p99"], "memory": memory, "errors": result["errors"], "stolen": stolen,
     }  # fmt: skip
 
 

@@ -143,12 +143,12 @@ class RuleSettings(Section):
     )
     key: Key = setting(
         "header:Idempotency-Key",
-        "`header:Name`, `json:/pointer`, `form:name`, `query:name`, `content`, a list (joined) or `{first_of: []}`.",
+        "`header:Name`, `json:/pointer`, `form:name`, `query:name`, `content`, a list (joined) or `first_of`.",
     )
     require_key: Flag = setting(False, "Refuse a request with no key, instead of passing it through.")
     caller: Caller = setting(
         "credentials",
-        "Who gets a replay: `credentials`, `none`, `header:Name`, `cookie:name`, a list of those two, or `{jwt: {}}`.",
+        "Who gets a replay: `credentials`, `none`, `header:Name`, `cookie:name`, a list of those two, or `jwt`.",
     )
     fingerprint: Fingerprint = setting(
         "request", "What a duplicate must repeat: `request`, `none`, or `{ignore: [/json/pointer]}`."
