@@ -33,7 +33,7 @@ def scale(rig, keys, rounds, seconds):
         before = redis("INFO", "memory")["used_memory"]
         count, memory = fill(rig, server, keys)
         answer = client.request(server.port, "POST", "/v1/charges", key="needle")
-        response = len(answer.body) + sum(len(name) + len(value) for name, value in answer.essence()[1])
+        response = len(answer.body) + sum(len(name) + len(value) for name, value in answer.headers)
         on_disk = sum(file.stat().st_size for file in rig.folder.glob(f"{server.port}.db*"))
         used = on_disk or redis("INFO", "memory")["used_memory"] - before
         facts.append([

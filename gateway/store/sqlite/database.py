@@ -77,6 +77,7 @@ class Database(Batcher[Op]):
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone stops at the drive's cache
         db.execute("PRAGMA journal_size_limit = 67108864")
+        db.execute("PRAGMA cache_size = -16000")  # KiB: the upper levels of the index of some millions of keys
         if not tables:
             db.executescript(
                 f"BEGIN IMMEDIATE; {SCHEMA} PRAGMA application_id = {_APPLICATION_ID};"
