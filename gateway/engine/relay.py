@@ -41,6 +41,7 @@ class Relay:
 
     def cancel(self) -> None:
         self._task.cancel()
+        del self._task  # its traceback leads back here, and that cycle would keep the recording's file open
 
     async def _follow(self, reply: Reply) -> None:
         call = self._call

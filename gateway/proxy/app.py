@@ -54,6 +54,7 @@ class Proxy:
                 await pass_through(call, upload)
         except Problem as problem:
             await call.refuse(problem)
+            _drop_frames(problem)
         except ClientLeft:
             pass
         except asyncio.CancelledError:
@@ -146,6 +147,12 @@ def _without_key(rules: Rules) -> bool:
             "Send a unique key, such as a UUID, and the same one with each retry.",
         )
     return False
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """An error that a frame still names would keep the request's body until the next collection."""
+    while error:
+        error.__traceback__, error = None, error.__context__
 
 
 def _interrupted(call: Call) -> Problem:

@@ -6,6 +6,7 @@ import os
 import re
 import select
 from collections.abc import AsyncIterable
+from copy import copy
 from math import inf
 from time import monotonic
 from typing import Literal, cast
@@ -118,7 +119,7 @@ class Connection(asyncio.Protocol):
     def fail(self, error: Exception) -> None:
         if reply := self._reply:
             self._reply = reply.wire = None
-            reply.error = error
+            reply.error = copy(error)  # without its traceback
             wake(reply.waiter)
         self.close()
 

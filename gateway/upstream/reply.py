@@ -1,6 +1,7 @@
 """One response, as it arrives."""
 
 import asyncio
+from copy import copy
 from math import inf
 from time import monotonic
 from typing import Protocol
@@ -69,7 +70,7 @@ class Reply:
 
     def _next_event(self, silence: float) -> asyncio.Future[None] | None:
         if self.error:
-            raise self.error
+            raise copy(self.error)  # a stored error with a traceback is a cycle, which keeps spool files open
         assert self.wire
         now = monotonic()
         if now >= self.quiet_since + silence:
