@@ -8,7 +8,7 @@ import trustme
 
 from tests.harness.gateway import oncegate
 from tests.harness.processes import free_port, wait_for
-from tests.harness.redis import ClusterGroup, Redis, SentinelGroup
+from tests.harness.redis import ACL, ClusterGroup, Redis, SentinelGroup
 from tests.harness.relay import Relay
 
 
@@ -147,9 +147,7 @@ def test_passwords_acl_users_and_tls(launch, start, tmp_path):
     ca.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "both.pem")
     port = free_port()
     options = [f"tls-port {port}", f"tls-cert-file {pem}", f"tls-key-file {pem}", f"tls-ca-cert-file {tmp_path}/ca.pem"]
-    options.append(
-        "user oncegate on >p@ss/word ~oncegate* +@read +@write +@scripting +@connection -@dangerous +info +time +wait"
-    )
+    options.append(f"user oncegate on >p@ss/word {ACL}")
     server = start(Redis(tmp_path, *options, password="secret"))
 
     for url in (server.url, f"redis://:wrong-secret@127.0.0.1:{server.port}"):

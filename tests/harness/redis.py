@@ -6,25 +6,34 @@ from redis.retry import Retry
 
 from tests.harness.processes import Process, free_port, program, wait_for
 
+# As docs/stores.md gives it.
+ACL = "~oncegate* +@read +@write +@scripting +@connection -@dangerous +info +time +wait"
+
 
 class Redis(Process):
-    def __init__(self, folder, *options, password=None, sentinel_of=None):
+    def __init__(self, folder, *options, password=None, sentinel=False, tls=None):
+        """`tls` is a file with a key, its certificate and their authority's."""
         self.port = free_port()
         self.folder = folder / f"redis-{self.port}"
         self.folder.mkdir(parents=True)
         lines = [f"port {self.port}", "bind 127.0.0.1", f"dir {self.folder}"]
-        if not sentinel_of:
+        if tls:
+            lines[:1] = "port 0", f"tls-port {self.port}", "tls-replication yes", "tls-cluster yes"
+            lines += [f"tls-{name}-file {tls}" for name in ("cert", "key", "ca-cert")]
+        if not sentinel:
             lines += ["appendonly yes", 'save ""', "repl-diskless-sync-delay 0"]
         if password:
-            lines += [f'requirepass "{password}"'] + ([] if sentinel_of else [f'masterauth "{password}"'])
+            lines += [f'requirepass "{password}"'] + ([] if sentinel else [f'masterauth "{password}"'])
         (self.folder / "redis.conf").write_text("\n".join([*lines, *options, ""]))
-        command = [program("redis-sentinel" if sentinel_of else "redis-server"), self.folder / "redis.conf"]
+        command = [program("redis-sentinel" if sentinel else "redis-server"), self.folder / "redis.conf"]
         super().__init__(command, self.folder / "log")
         self.url = f"redis://127.0.0.1:{self.port}"
-        self._password = password
+        self._password, self._tls = password, tls
 
     def __call__(self, *command):
         options = {"password": self._password, "socket_timeout": 5, "retry": Retry(NoBackoff(), 0), "protocol": 2}
+        if self._tls:
+            options |= {"ssl": True, "ssl_ca_certs": self._tls, "ssl_certfile": self._tls}
         with redis.Redis("127.0.0.1", self.port, decode_responses=True, **options) as client:
             return client.execute_command(*command)
 
@@ -49,21 +58,20 @@ class Group:
 
 
 class SentinelGroup(Group):
-    def __init__(self, folder, replicas=2, password=None, sentinel_password=None):
-        primary = Redis(folder, "repl-ping-replica-period 1", password=password)
+    def __init__(self, folder, replicas=2, password=None, sentinel_password=None, tls=None):
+        primary = Redis(folder, "repl-ping-replica-period 1", password=password, tls=tls)
         follow = f"replicaof 127.0.0.1 {primary.port}", "repl-ping-replica-period 1"
-        self.servers = [primary, *(Redis(folder, *follow, password=password) for _ in range(replicas))]
+        self.servers = [primary, *(Redis(folder, *follow, password=password, tls=tls) for _ in range(replicas))]
         options = [
             f"sentinel monitor main 127.0.0.1 {primary.port} 2",
             "sentinel down-after-milliseconds main 1000",
             "sentinel failover-timeout main 3000",
             *([f'sentinel auth-pass main "{password}"'] if password else []),
         ]
-        self.sentinels = [Redis(folder, *options, password=sentinel_password, sentinel_of=primary) for _ in range(3)]
+        self.sentinels = [Redis(folder, *options, password=sentinel_password, sentinel=True, tls=tls) for _ in range(3)]
         self.everyone = self.servers + self.sentinels
         hosts = ",".join(f"127.0.0.1:{sentinel.port}" for sentinel in self.sentinels)
-        self.url = f"redis+sentinel://{f':{password}@' if password else ''}{hosts}/main"
-        self.url += f"?sentinel_password={sentinel_password}" if sentinel_password else ""
+        self.url = f"redis+sentinel://{hosts}/main"
 
     def start(self):
         for server in self.servers:
@@ -106,15 +114,15 @@ class SentinelGroup(Group):
 class ClusterGroup(Group):
     """Three primaries, each with a replica."""
 
-    def __init__(self, folder, password=None):
+    def __init__(self, folder, password=None, tls=None):
         options = "cluster-enabled yes", "cluster-node-timeout 1500", "cluster-replica-validity-factor 0"
         self._bus = [free_port() for _ in range(6)]
         self.servers = self.everyone = [
-            Redis(folder, *options, f"cluster-port {bus}", "repl-ping-replica-period 1", password=password)
+            Redis(folder, *options, f"cluster-port {bus}", "repl-ping-replica-period 1", password=password, tls=tls)
             for bus in self._bus
         ]
         hosts = ",".join(f"127.0.0.1:{server.port}" for server in self.servers[:3])
-        self.url = f"redis+cluster://{f':{password}@' if password else ''}{hosts}"
+        self.url = f"redis+cluster://{hosts}"
 
     def start(self):
         for index, server in enumerate(self.servers):

@@ -4,12 +4,13 @@ import time
 import uuid
 
 import pytest
+import trustme
 
 from gateway.config.schema import StoreSettings
 from gateway.core.digest import digest, key_digest
 from gateway.store.contract import Claim, Ref
 from gateway.store.opening import make_store
-from tests.harness.redis import ClusterGroup, SentinelGroup
+from tests.harness.redis import ACL, ClusterGroup, SentinelGroup
 
 
 class Driver:
@@ -17,7 +18,7 @@ class Driver:
 
     def __init__(self, url):
         self._runner = asyncio.Runner()
-        self.namespace = uuid.uuid4().hex
+        self.namespace = f"oncegate-{uuid.uuid4().hex}"
 
         async def opened():
             store = make_store(StoreSettings(url=url, timeout="10s"))
@@ -68,12 +69,19 @@ def store_url(request, tmp_path_factory):
     elif request.param == "standalone":
         yield request.getfixturevalue("shared_redis").url
     else:
+        # These two run as they would in production: over TLS, as an ACL user.
+        ca, pem = trustme.CA(), folder / "tls.pem"
+        pem.write_bytes(ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes() + ca.cert_pem.bytes())
+        query = f"?ssl_ca_certs={pem}&ssl_certfile={pem}"
         if request.param == "sentinel":
-            group = SentinelGroup(folder, password="data-secret", sentinel_password="sentinel-secret")
+            group = SentinelGroup(folder, password="admin", sentinel_password="sentinels", tls=pem)
+            query += "&sentinel_password=sentinels"
         else:
-            group = ClusterGroup(folder, password="data-secret")
+            group = ClusterGroup(folder, password="admin", tls=pem)
         try:
-            yield group.start().url
+            for server in group.start().servers:
+                server("ACL", "SETUSER", "oncegate", "on", ">secret", *ACL.split(), "+cluster|slots")
+            yield group.url.replace("redis", "rediss").replace("://", "://oncegate:secret@") + query
         finally:
             group.kill()
 
