@@ -12,6 +12,9 @@ from gateway.store.contract import StoreUnavailable
 
 Op = TypeVar("Op")
 
+# Seconds that closing waits for a store that may be frozen.
+CLOSING = 0.5
+
 
 class Call(msgspec.Struct, Generic[Op]):
     op: Op
@@ -84,5 +87,6 @@ class Batcher(ABC, Generic[Op]):
 
     async def _stop(self) -> None:
         if pump := self._pump:
+            await asyncio.wait([pump], timeout=CLOSING)
             pump.cancel()
             await asyncio.wait([pump])

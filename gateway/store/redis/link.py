@@ -1,5 +1,7 @@
 """One connection to one Redis server, with calls pipelined in batches."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -8,7 +10,7 @@ from redis.asyncio.connection import Connection, SSLConnection
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from gateway.config.store_url import Address, Login
-from gateway.store.batching import Batcher, Call
+from gateway.store.batching import CLOSING, Batcher, Call
 from gateway.store.contract import StoreRefused, StoreUnavailable
 
 # A packed command, and which of its replies mean a write that replicas must confirm.
@@ -52,7 +54,9 @@ class Link(Batcher[Op]):
     async def close(self) -> None:
         await self._stop()
         self._fail(self._queue, "the connection was closed")
-        await self._connection.disconnect(nowait=True)
+        with contextlib.suppress(RedisError, OSError):
+            async with asyncio.timeout(CLOSING):  # TLS waits for the server's goodbye
+                await self._connection.disconnect()
 
     async def _greet(self) -> None:
         """Runs on each new connection, before any call."""

@@ -46,8 +46,7 @@ class Topology:
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        for link in (*self._primaries.values(), *self._informants.values()):
-            await link.close()
+        await asyncio.gather(*(link.close() for link in (*self._primaries.values(), *self._informants.values())))
 
     async def refresh(self) -> None:
         """Keeps the last known primaries if nobody answers, and raises only when there are none."""
