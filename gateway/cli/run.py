@@ -1,6 +1,5 @@
 """`oncegate run`."""
 
-import signal
 from collections.abc import Coroutine
 from typing import Annotated, Any
 
@@ -44,5 +43,4 @@ def serve(main: Coroutine[Any, Any, None], log: Log) -> None:
     except StartError as error:
         fail(str(error))
     finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the work is done, and only the log is left to write
         log.close()

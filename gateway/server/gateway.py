@@ -76,6 +76,9 @@ class Gateway:
                 self.health.draining = True
                 event("draining", "Stopping once the running requests are done. A second Ctrl-C cuts them short")
                 await workers.drain()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # only the log is left to write
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
         event("stopped", "Stopped")
 
     async def _open(self, store: Store) -> None:
