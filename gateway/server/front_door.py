@@ -249,8 +249,10 @@ class FrontDoor(RequestReader, asyncio.Protocol):
                 self._next()
         else:
             self._ended = True
+            # A slow client gets time for the end of its response. TLS's goodbye may never come.
+            patience = self._limits.body_timeout if self._transport.get_write_buffer_size() else _LAST_CALL
             self._transport.close()
-            self._alarm.set(monotonic() + _LAST_CALL)  # TLS waits for a goodbye, which may never come
+            self._alarm.set(monotonic() + patience)
 
     def _pause(self) -> None:
         if not self._paused and not self._transport.is_closing():
