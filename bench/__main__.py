@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from bench import report
-from bench.measure import SLOW_CONNECTIONS, measure, medians, settle, wrk
+from bench.measure import NOISY, SLOW_CONNECTIONS, measure, medians, settle, wrk
 from bench.rig import Rig
 from bench.scale import scale
 
@@ -36,8 +36,8 @@ def compare(rig, options):
                 seconds = options.seconds * (2 if connections == SLOW_CONNECTIONS else 1)
                 run = measure(rig, server, workload, connections, seconds)
                 runs.setdefault((server.name, workload, connections), []).append(run)
-    noisy = [run["stolen"] > 0.03 for some in runs.values() for run in some]
-    print(f"{sum(noisy)} of {len(noisy)} runs still lost over 3% of a core to other guests", file=sys.stderr)
+    noisy = [run["stolen"] > NOISY for some in runs.values() for run in some]
+    print(f"{sum(noisy)} of {len(noisy)} runs still lost over {NOISY:.0%} of a core to other guests", file=sys.stderr)
     for server in keyed + plain:
         server.kill()
     return {cell: medians(some) for cell, some in runs.items()}

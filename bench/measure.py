@@ -11,6 +11,7 @@ from pathlib import Path
 from tests.harness.processes import program, wait_for
 
 SLOW_CONNECTIONS = 1000
+NOISY = 0.03  # of a core, taken by other guests
 
 
 def wrk(server, workload, connections, seconds, prefix=None):
@@ -39,7 +40,7 @@ def _stolen_seconds():
 def measure(rig, server, workload, connections, seconds):
     """On a shared host, repeats a run from which other guests took over 3% of a core, and keeps the quietest."""
     runs = []
-    while len(runs) < 4 and all(run["stolen"] > 0.03 for run in runs):
+    while len(runs) < 4 and all(run["stolen"] > NOISY for run in runs):
         runs.append(_measure(rig, server, workload, connections, seconds))
     return min(runs, key=lambda run: run["stolen"]) | {"errors": sum(run["errors"] for run in runs)}
 

@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import json
 import uuid
 
@@ -65,10 +64,9 @@ def store(request, tmp_path):
 def launch(start, tmp_path, upstream):
     """Starts a gateway in front of `upstream`, and at the end checks that it logged no traceback."""
     gateways = []
-    numbers = itertools.count()
 
     def launch(*flags, file=None, env=None, **settings):
-        name = f"gateway-{next(numbers)}"
+        name = f"gateway-{len(gateways)}"
         if file is None:
             file = tmp_path / f"{name}.yaml"
             file.write_text(json.dumps({"upstream": upstream.url, "admin": {"token": TOKEN}, **settings}))

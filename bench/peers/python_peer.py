@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-# httpx's pool slows with each idle connection, so its default of 20 is its best here. Only the caps are lifted.
+# httpx's pool slows with each idle connection, so its default of 20 stays. Only the caps are lifted.
 limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
 upstream = httpx.AsyncClient(base_url=os.environ["UPSTREAM"], limits=limits, timeout=60, trust_env=False)
 

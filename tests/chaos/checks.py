@@ -1,6 +1,6 @@
 """One check for each of the four promises. Each yields its violations."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 # The gateway's answers that tell a client "this attempt was not run".
 _NOT_RUN = {
@@ -71,9 +71,7 @@ def violations(history):
 
 
 def figures(history):
-    sent = defaultdict(list)
-    for execution in history.executions:
-        sent[execution.attempt].append(execution)
+    sent = {execution.attempt for execution in history.executions}
     unknown = [record for record in history.unsettled if record["state"] == "unknown"]
     return {
         "requests": len(history.attempts),
