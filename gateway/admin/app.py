@@ -99,8 +99,7 @@ def _guarded(endpoint: Endpoint, token: str | None) -> Endpoint:
         try:
             response = await endpoint(request)
         except Declined as declined:
-            document = {"error": declined.code, "detail": str(declined), "records": declined.records}
-            response = JSONResponse(document, _DECLINED[declined.code])
+            response = JSONResponse(declined.document(), _DECLINED[declined.code])
         except StoreUnavailable as error:
             response = JSONResponse({"error": "store_unavailable", "detail": str(error)}, 503)
         response.headers["Cache-Control"] = "no-store"

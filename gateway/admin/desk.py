@@ -3,15 +3,15 @@
 import asyncio
 import base64
 from collections.abc import AsyncGenerator, Callable
-from datetime import UTC, datetime
 from typing import Any
 
 from gateway.config.schema import StoreSettings
 from gateway.core.digest import key_digest
-from gateway.core.headers import HOP_BY_HOP, Headers, values_of, without
+from gateway.core.headers import BODILESS, HOP_BY_HOP, Headers, values_of, without
 from gateway.core.states import State
 from gateway.store.contract import OPERATOR, Record, Resolution, Store, Unreadable
 from gateway.store.encoding import Response, Sealer, decode_meta
+from gateway.telemetry.log import timestamp
 
 View = dict[str, Any]
 
@@ -25,6 +25,9 @@ class Declined(Exception):
         super().__init__(message)
         self.code = code
         self.records = [view(record) for record in records or ()]
+
+    def document(self) -> View:
+        return {"error": self.code, "detail": str(self), "records": self.records}
 
 
 class Desk:
@@ -122,7 +125,7 @@ def resolution(status: int, headers: Headers, body: bytes) -> Response:
     if len(body) > MAX_RESOLUTION:
         raise Declined("invalid", f"The body may have at most {MAX_RESOLUTION:,} bytes")
     headers = without(headers, HOP_BY_HOP | {b"content-length"})
-    if status in (204, 304):
+    if status in BODILESS:
         if body:
             raise Declined("invalid", f"A {status} response has no body")
         return Response(status, headers, b"")
@@ -142,15 +145,11 @@ def view(record: Record) -> View:
         "method": meta.method,
         "path": meta.path,
         "request_id": meta.request_id,
-        "created": _time(record.created),
-        "since": _time(record.created if record.state is State.IN_FLIGHT else record.since),
-        "expires": _time(record.expires) if record.expires else None,
+        "created": timestamp(int(record.created)),
+        "since": timestamp(int(record.created if record.state is State.IN_FLIGHT else record.since)),
+        "expires": timestamp(int(record.expires)) if record.expires else None,
         "resolved_by_operator": record.token == OPERATOR,
     }
-
-
-def _time(milliseconds: float) -> str:
-    return datetime.fromtimestamp(milliseconds / 1000, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def _response_view(response: Response) -> View:

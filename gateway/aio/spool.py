@@ -24,13 +24,15 @@ class Spool:
 
     async def append(self, chunk: bytes) -> None:
         """Raises OSError if the disk is full, and then holds what it held before."""
-        if self.file is None and self.size + len(chunk) <= IN_MEMORY:
+        if self.size + len(chunk) > IN_MEMORY:
+            self.file = await asyncio.to_thread(self._write, chunk)
+            self.data = b""
+        elif not self.size:
+            self.data = chunk  # most bodies are one chunk, which then needs no copy
+        else:
             if isinstance(self.data, bytes):
                 self.data = bytearray(self.data)
             self.data += chunk
-        else:
-            self.file = await asyncio.to_thread(self._write, chunk)
-            self.data = b""
         self.size += len(chunk)
 
     def _write(self, chunk: bytes) -> IO[bytes]:

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, NoReturn, TextIO
 
 import typer
 
@@ -49,7 +49,7 @@ def read_file(name: str, limit: int) -> bytes:
         fail(f"can't read {name}: {error.strerror}")
 
 
-def print_pairs(pairs: list[tuple[str, object]], indent: str = "") -> None:
+def print_pairs(pairs: list[tuple[str, object]], indent: str = "", file: TextIO | None = None) -> None:
     width = max(len(name) for name, _ in pairs)
     for name, value in pairs:
-        print(printable(f"{indent}{name:<{width}}  {value}"))
+        print(printable(f"{indent}{name:<{width}}  {value}"), file=file)

@@ -9,7 +9,6 @@ import sys
 import syslog
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +23,7 @@ from gateway.core.text import printable
 from gateway.store.contract import StoreUnavailable
 from gateway.store.encoding import Response
 from gateway.store.opening import make_store
+from gateway.telemetry.log import now
 
 app = typer.Typer(help="Find a key, see whether its request ran, and settle it.", no_args_is_help=True)
 
@@ -161,9 +161,8 @@ def _audit(message: str, fields: View) -> None:
     user = os.environ.get("SUDO_USER") or str(os.getuid())
     with suppress(KeyError, ValueError):  # a container's user may have no name
         user = pwd.getpwuid(int(user)).pw_name
-    time = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     entry = {
-        "time": time,
+        "time": now(),
         "level": "info",
         "event": "audit",
         "message": message,
@@ -200,7 +199,7 @@ def _at_desk(
         fail(f"the store failed: {error}")
     except Declined as declined:
         if as_json:
-            print(json.dumps({"error": declined.code, "detail": str(declined), "records": declined.records}, indent=2))
+            print(json.dumps(declined.document(), indent=2))
         else:
             for record in declined.records:
                 print_record(record)

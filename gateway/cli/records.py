@@ -3,6 +3,7 @@
 from typing import TextIO
 
 from gateway.admin.desk import View
+from gateway.cli.common import print_pairs
 from gateway.core.text import printable
 
 LIST_HEAD = f"{'STATE':<10} {'STATUS':<6} {'SINCE':<20} {'ID':<32} {'ROUTE':<16} KEY"
@@ -35,10 +36,11 @@ def print_record(record: View, file: TextIO | None = None) -> None:
         "Id": record["id"],
         "Response": record.get("response_error"),
     }
-    lines = [f"{name:<11} {value}" for name, value in fields.items() if value is not None]
+    print_pairs([(name, value) for name, value in fields.items() if value is not None], file=file)
     if response := record.get("response"):
-        lines += ["", *(f"{name}: {value}" for name, value in response["headers"]), "", *_body(response)]
-    print(*map(printable, lines), "", sep="\n", file=file)
+        lines = ["", *(f"{name}: {value}" for name, value in response["headers"]), "", *_body(response)]
+        print(*map(printable, lines), sep="\n", file=file)
+    print(file=file)
 
 
 def _body(response: View) -> list[str]:

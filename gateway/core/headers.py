@@ -13,6 +13,9 @@ HOP_BY_HOP = frozenset({
 # A peer that got these removed by listing them in Connection could smuggle a message.
 _NEVER_HOP_BY_HOP = frozenset({b"content-length", b"host"})
 
+# Statuses that have no body, whatever their headers say.
+BODILESS = (204, 304)
+
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 

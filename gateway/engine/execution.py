@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from time import monotonic
 
 from gateway.aio.spool import IN_MEMORY, Spool
-from gateway.core.headers import Headers
+from gateway.core.headers import BODILESS, Headers
 from gateway.engine import answers
 from gateway.engine.call import Call
 from gateway.engine.leases import Keeper, Lease
@@ -55,7 +55,7 @@ class Execution:
                 await keeper.abandon(lease)
             raise answers.unknown(rules) from None
         finally:
-            if self._reply and self._reply.wire:
+            if self._reply:
                 self._reply.abort()
             if not lease.settling:  # the drain is over, or the lease could not be confirmed
                 sent = self._reply and not isinstance(self._reply.error, NotSent)
@@ -165,7 +165,7 @@ class Execution:
         """`body` is None if it could not be kept."""
         status, headers = reply.status, reply.headers
         if self._call.rules.status_only:
-            headers, body = [] if status in (204, 304) else [(b"Content-Length", b"0")], Spool()
+            headers, body = [] if status in BODILESS else [(b"Content-Length", b"0")], Spool()
         elif body is None:
             headers = []
         elif reply.length is None:

@@ -83,49 +83,48 @@ class Proxy:
 
     async def _protect(self, call: Call, route: Route, upload: Upload) -> bool:
         """False if the request is to pass through instead."""
-        rules = route.rules
-        key = rules.sameness.key
         # What the head alone decides is decided before the client uploads anything.
-        parts = None if key.needs_body else key.find(call.request, None)
-        if parts is None and not key.needs_body:
-            return _without_key(rules)
+        parts = _key_in_head(call)
+        if parts is None:
+            return False
         caller = await _caller(call, route) if parts else None
-        await upload.read_all(rules.max_request_size)
+        await upload.read_all(route.rules.max_request_size)
         claim = await self._claim(call, route, upload, parts, caller, self._engine.namespace)
         return claim is not None and await self._engine.protect(call, claim, upload.spool)
 
     async def _observe(self, call: Call, route: Route, upload: Upload) -> None:
-        rules = route.rules
-        key = rules.sameness.key
         try:
-            keyed = key.needs_body or key.find(call.request, None) or _without_key(rules)
-            if keyed:
-                await upload.read_all(rules.max_request_size)
+            parts = _key_in_head(call)
+            if parts is not None:
+                await upload.read_all(route.rules.max_request_size)
         except Problem as problem:
             if problem.code in ("request_timeout", "bad_request"):
                 raise  # there is no whole request to forward
             await pass_through(call, upload)
             call.outcome = "would_reject"
             return
-        if keyed:
+        if parts is not None:
             namespace = observed(self._engine.namespace)
-            await observe(self._engine, call, upload, lambda: self._claim(call, route, upload, None, None, namespace))
+            await observe(self._engine, call, upload, lambda: self._claim(call, route, upload, parts, None, namespace))
         else:
             await pass_through(call, upload)
 
     async def _claim(
-        self, call: Call, route: Route, upload: Upload, parts: list[str] | None, caller: object, namespace: str
+        self, call: Call, route: Route, upload: Upload, parts: list[str], caller: object, namespace: str
     ) -> Claim | None:
+        """`caller` is None if it has not been worked out yet."""
         sameness, body = route.rules.sameness, upload.spool
         if body.file:
             identity = await self._hasher.identify(sameness, call.request, body, parts)
         else:
             identity = identify(sameness, call.request, bytes(body.data), parts)
         if identity is None:
-            _without_key(route.rules)
+            _refuse_if_key_required(route.rules)
             return None
         call.key = identity.key
-        return self._engine.claim_for(call, identity, caller if parts else await _caller(call, route), namespace)
+        if caller is None:
+            caller = await _caller(call, route)
+        return self._engine.claim_for(call, identity, caller, namespace)
 
     def _report(self, trace: Trace) -> None:
         seconds = monotonic() - trace.started
@@ -139,14 +138,22 @@ async def _caller(call: Call, route: Route) -> object:
     return route.rules.caller.identify(call.request, route.rules.sameness.key.headers)
 
 
-def _without_key(rules: Rules) -> bool:
+def _key_in_head(call: Call) -> list[str] | None:
+    """The key's parts: empty if only the body can tell, and None if the request has no key."""
+    key = call.rules.sameness.key
+    parts = [] if key.needs_body else key.find(call.request, None)
+    if parts is None:
+        _refuse_if_key_required(call.rules)
+    return parts
+
+
+def _refuse_if_key_required(rules: Rules) -> None:
     if rules.require_key:
         raise Problem(
             "key_missing",
             f"This route needs an idempotency key ({rules.sameness.key}). Nothing was run. "
             "Send a unique key, such as a UUID, and the same one with each retry.",
         )
-    return False
 
 
 def _drop_frames(error: BaseException | None) -> None:

@@ -31,11 +31,12 @@ class KeySet:
 
     async def find(self, key_id: object) -> list[jwt.PyJWK]:
         """Waits only for an id that it has not seen, as just after the issuer has rotated its keys."""
-        if not self._with_id(key_id):
-            if self._fetching.done() and monotonic() > self._asked_at + _MIN_GAP:
-                self._asked_at = monotonic()
-                self._fetching = self._tasks.spawn(self._fetch())
-            await asyncio.shield(self._fetching)
+        if keys := self._with_id(key_id):
+            return keys
+        if self._fetching.done() and monotonic() > self._asked_at + _MIN_GAP:
+            self._asked_at = monotonic()
+            self._fetching = self._tasks.spawn(self._fetch())
+        await asyncio.shield(self._fetching)
         return self._with_id(key_id)
 
     def _with_id(self, key_id: object) -> list[jwt.PyJWK]:

@@ -52,5 +52,5 @@ async def pass_through(call: Call, upload: Upload, observed: list[Reply] | None 
     finally:
         client.on_leave = None
         call.upstream = monotonic() - started
-        if reply and reply.wire:
+        if reply:
             reply.abort()

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from time import monotonic
 
-from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.aio.spool import Spool
 from gateway.core.problems import Problem
 from gateway.engine import answers
 from gateway.engine.call import Call, Receive
@@ -31,7 +31,7 @@ class Upload:
         body: bytes = message["body"]
         return body
 
-    async def read_all(self, limit: int) -> Spool:
+    async def read_all(self, limit: int) -> None:
         """Whatever this refuses, `chunks` still gives the whole body."""
         call = self._call
         if call.request.length > limit:
@@ -42,16 +42,12 @@ class Upload:
                 chunk = self._unspooled = await self._next()
                 if self.spool.size + len(chunk) > limit:
                     raise _too_large(limit)
-                if self.spool.size or len(chunk) > IN_MEMORY:
-                    await self.spool.append(chunk)
-                else:
-                    self.spool = Spool(chunk)
+                await self.spool.append(chunk)
                 self._unspooled = b""
         except OSError:
             raise answers.overloaded("has no disk space for a large request") from None
         finally:
             call.waited += monotonic() - started
-        return self.spool
 
     async def to_forward(self) -> bytes | AsyncIterator[bytes]:
         """A small body that has arrived goes out in one write with its head. Any other streams."""

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from gateway.aio.tasks import wake
-from gateway.core.headers import serialize
+from gateway.core.headers import BODILESS, serialize
 from gateway.core.problems import Problem
 from gateway.engine.call import Message
 
@@ -97,7 +97,7 @@ class Cycle:
             self._head = head
             return
         framing = b""
-        if status in (204, 304):
+        if status in BODILESS:
             self._silent = True
         elif not self._silent and b"\r\ncontent-length:" not in head.lower():
             if self.legacy:
@@ -105,7 +105,7 @@ class Cycle:
             else:
                 self._chunked = True
                 framing = b"Transfer-Encoding: chunked\r\n"
-        if not self.keep_alive or not self.complete or self._door.closing:
+        if not self.keep_alive or not self.complete or self._door.house.closing:
             self.keep_alive = False
             framing += b"Connection: close\r\n"
         elif self.legacy:

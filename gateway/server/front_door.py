@@ -39,13 +39,13 @@ class House:
     limits: Limits
     doors: set["FrontDoor"] = field(default_factory=set)
     tasks: dict[Cycle, asyncio.Task[None]] = field(default_factory=dict)
-    closing: bool = False
+    closing: bool = False  # each connection's next response is its last
 
 
 class FrontDoor(RequestReader, asyncio.Protocol):
     def __init__(self, house: House, **_uvicorn: object) -> None:
         super().__init__(house.limits.max_header_size)
-        self._house = house
+        self.house = house
         self._limits = house.limits
         self._loop = asyncio.get_running_loop()
         self._alarm = Alarm(self._on_alarm)
@@ -56,7 +56,6 @@ class FrontDoor(RequestReader, asyncio.Protocol):
         self._timing_head = False
         self._paused = False
         self._ended = False  # no more requests will be answered
-        self.closing = house.closing  # the next response is the last
         self.writable: asyncio.Future[None] | None = None
 
     # asyncio's callbacks
@@ -65,14 +64,14 @@ class FrontDoor(RequestReader, asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         peer = transport.get_extra_info("peername")
         # Twice the requests, so that a full worker can still say `overloaded`.
-        if not peer or len(self._house.doors) >= max(2 * self._limits.max_in_flight, 1000):
+        if not peer or len(self.house.doors) >= max(2 * self._limits.max_in_flight, 1000):
             self._ended = True
             self._transport.abort()
             return
-        self._house.doors.add(self)
+        self.house.doors.add(self)
         self._peer = peer[0].removeprefix("::ffff:"), peer[1]
         self._scheme = "https" if transport.get_extra_info("sslcontext") else "http"
-        self._alarm.set(monotonic() + (_LAST_CALL if self.closing else self._limits.header_timeout))
+        self._alarm.set(monotonic() + (_LAST_CALL if self.house.closing else self._limits.header_timeout))
 
     def data_received(self, data: bytes) -> None:
         if self._ended:
@@ -90,7 +89,7 @@ class FrontDoor(RequestReader, asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._ended = True
-        self._house.doors.discard(self)
+        self.house.doors.discard(self)
         self.stop_reading()
         self._alarm.close()
         self._queue.clear()
@@ -186,15 +185,14 @@ class FrontDoor(RequestReader, asyncio.Protocol):
             return
         self.write(data)
         wake(cycle.waiter)
-        self._ended = True
         if (cycle.complete and not self._queue) or cycle.tunnel or self._transport.is_closing():
-            self._transport.close()
-            self._alarm.set(monotonic() + self._limits.body_timeout)
+            self._close(self._limits.body_timeout)
         else:
+            self._ended = True
             if self._transport.can_write_eof():
                 self._transport.write_eof()
             self._resume()
-            self._alarm.set(monotonic() + (_LAST_CALL if self.closing else _LINGER))
+            self._alarm.set(monotonic() + (_LAST_CALL if self.house.closing else _LINGER))
 
     # The connection's own life
 
@@ -206,7 +204,7 @@ class FrontDoor(RequestReader, asyncio.Protocol):
             scope, cycle = self._queue.popleft()
             self._answering = cycle
             self._alarm.due = inf
-            self._house.tasks[cycle] = self._loop.create_task(self._serve(scope, cycle))
+            self.house.tasks[cycle] = self._loop.create_task(self._serve(scope, cycle))
         else:
             if self._paused:
                 self._resume()
@@ -215,13 +213,13 @@ class FrontDoor(RequestReader, asyncio.Protocol):
                     self._timing_head = True
                     self._alarm.set(monotonic() + self._limits.header_timeout)
             elif self._alarm.due == inf:
-                self._alarm.set(monotonic() + (_LAST_CALL if self.closing else self._limits.keep_alive))
+                self._alarm.set(monotonic() + (_LAST_CALL if self.house.closing else self._limits.keep_alive))
 
     async def _serve(self, scope: Message, cycle: Cycle) -> None:
         try:
-            await self._house.app(scope, cycle.receive, cycle.send)
+            await self.house.app(scope, cycle.receive, cycle.send)
         finally:
-            del self._house.tasks[cycle]
+            del self.house.tasks[cycle]
             if not cycle.finished:
                 self._cut(cycle)
 
@@ -233,9 +231,13 @@ class FrontDoor(RequestReader, asyncio.Protocol):
                 socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
             )
             self._transport.abort()
+        self._close(self._limits.body_timeout)
+
+    def _close(self, patience: float) -> None:
+        """Aborts if what is unsent has not gone in `patience` seconds."""
         self._ended = True
         self._transport.close()
-        self._alarm.set(monotonic() + self._limits.body_timeout)
+        self._alarm.set(monotonic() + patience)
 
     def _on_alarm(self) -> None:
         if self._ended:
@@ -248,11 +250,8 @@ class FrontDoor(RequestReader, asyncio.Protocol):
             if self._answering is None:
                 self._next()
         else:
-            self._ended = True
             # A slow client gets time for the end of its response. TLS's goodbye may never come.
-            patience = self._limits.body_timeout if self._transport.get_write_buffer_size() else _LAST_CALL
-            self._transport.close()
-            self._alarm.set(monotonic() + patience)
+            self._close(self._limits.body_timeout if self._transport.get_write_buffer_size() else _LAST_CALL)
 
     def _pause(self) -> None:
         if not self._paused and not self._transport.is_closing():
@@ -265,8 +264,7 @@ class FrontDoor(RequestReader, asyncio.Protocol):
             self._transport.resume_reading()
 
     def shutdown(self) -> None:
-        """Answers what has begun, and then closes."""
-        self.closing = True
+        """Once the house is closing: ends what would not end with a response."""
         if self._answering and self._answering.tunnel:
             self._transport.close()  # a WebSocket never ends by itself, and its client reconnects
         elif not self._answering and not self.in_head and not self._transport.get_write_buffer_size():

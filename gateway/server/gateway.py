@@ -123,11 +123,9 @@ class Gateway:
                 event("reload_failed", f"The reload failed, and the old rules run on:\n{error}", logging.ERROR)
                 raise error if isinstance(error, ConfigError) else ConfigError([str(error)]) from None
             self._settings = settings
-            self.health.reload_ok, self.health.loaded_at, self.health.restart_needed = (
-                True,
-                time.time(),
-                bool(need_restart),
-            )
+            self.health.reload_ok = True
+            self.health.loaded_at = time.time()
+            self.health.restart_needed = bool(need_restart)
             if need_restart:
                 message = f"Reloaded the rules. These need a restart: {', '.join(need_restart)}"
                 event("reloaded", message, logging.WARNING, restart_needed=need_restart)

@@ -1,7 +1,6 @@
 """Several worker processes behind the interface of one Worker."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import signal
@@ -143,6 +142,5 @@ class Pool:
             child.ask("drain")
         await self._tasks.wait(self._settings.limits.drain + 2)
         for child in self._children:
-            with contextlib.suppress(ProcessLookupError):
-                child.process.kill()
+            child.process.kill()
         await self._tasks.wait(5)

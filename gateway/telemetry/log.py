@@ -12,6 +12,7 @@ from gateway.core.text import printable
 from gateway.telemetry.output import Output
 from gateway.telemetry.trace import Trace
 
+_STDOUT = 1
 _MAX_PATH = 1024
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -38,21 +39,21 @@ def event(name: str, message: str, level: int = logging.INFO, **fields: object) 
 
 
 @lru_cache(maxsize=1)
-def _timestamp(milliseconds: int) -> str:
+def timestamp(milliseconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(milliseconds // 1000)) + f".{milliseconds % 1000:03}Z"
 
 
-def _now() -> str:
-    return _timestamp(time.time_ns() // 1_000_000)
+def now() -> str:
+    return timestamp(time.time_ns() // 1_000_000)
 
 
 class Log(logging.Handler):
     """Takes over the process's logging. Access lines go round it, which saves 30 µs a request."""
 
-    def __init__(self, descriptor: int = 1, readable: bool | None = None) -> None:
+    def __init__(self, readable: bool | None = None) -> None:
         super().__init__()
-        self._output = Output(descriptor)
-        self._readable = os.isatty(descriptor) if readable is None else readable
+        self._output = Output(_STDOUT)
+        self._readable = os.isatty(_STDOUT) if readable is None else readable
         logging.basicConfig(handlers=[self], level=logging.WARNING, force=True)
         logging.getLogger("gateway").setLevel(logging.INFO)
         logging.captureWarnings(True)
@@ -62,13 +63,13 @@ class Log(logging.Handler):
         if self._readable:
             key = "" if trace.key is None else f" key={trace.key!r}"
             line = (
-                f"{_now()[11:-1]} {trace.status or '---'} {trace.outcome:<9} {trace.method} {path} "
+                f"{now()[11:-1]} {trace.status or '---'} {trace.outcome:<9} {trace.method} {path} "
                 f"{seconds * 1000:.1f}ms route={trace.route}{key} id={trace.request_id}"
             )
             self._output.write(printable(line).encode())
         else:
             entry = _Access(
-                _now(), "info", "request", trace.request_id, trace.method, path, trace.route, trace.key,
+                now(), "info", "request", trace.request_id, trace.method, path, trace.route, trace.key,
                 trace.outcome, trace.status,
                 seconds * 1e5 // 1 / 100, trace.upstream * 1e5 // 1 / 100,  # several times cheaper than round()
                 trace.store * 1e5 // 1 / 100, trace.waited * 1e5 // 1 / 100,
@@ -81,11 +82,11 @@ class Log(logging.Handler):
         level = record.levelname.lower()
         if self._readable:
             details = "".join(f" {name}={value!r}" for name, value in fields.items() if str(value) not in message)
-            text = f"{_now()[11:-1]} {'' if level == 'info' else level + ': '}{message}{details}"
+            text = f"{now()[11:-1]} {'' if level == 'info' else level + ': '}{message}{details}"
             self._output.write("\n    ".join(map(printable, text.split("\n"))).encode())
         else:
             name = getattr(record, "event", "log")
-            self._output.write(_encode({"time": _now(), "level": level, "event": name, "message": message, **fields}))
+            self._output.write(_encode({"time": now(), "level": level, "event": name, "message": message, **fields}))
 
     def close(self) -> None:
         self._output.close()

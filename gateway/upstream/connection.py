@@ -15,7 +15,7 @@ import httptools
 
 from gateway.aio.alarm import Alarm
 from gateway.aio.tasks import wake
-from gateway.core.headers import HOP_BY_HOP, Headers, named_by_connection, tokens, without
+from gateway.core.headers import BODILESS, HOP_BY_HOP, Headers, named_by_connection, tokens, without
 from gateway.upstream.errors import MaybeSent, Stale, TooLate
 from gateway.upstream.reply import Reply
 
@@ -240,7 +240,7 @@ class Connection(asyncio.Protocol):
         self._headers = []  # trailers go here, and no further
         reply.status = status
         self._reusable = self._reusable and parser.should_keep_alive()
-        if self._head_only or status in (204, 304):
+        if self._head_only or status in BODILESS:
             # Some upstreams send a body all the same, which must not reach the next caller.
             if self._head_only or chunked or reply.length:
                 self._reusable = False
