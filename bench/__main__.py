@@ -12,7 +12,11 @@ from bench.scale import scale
 
 
 def compare(rig, options):
-    keyed = [rig.oncegate(), rig.oncegate("Oncegate, SQLite", "sqlite"), rig.node_peer(), rig.python_peer()]
+    keyed = [rig.oncegate(), rig.oncegate("Oncegate, SQLite", "sqlite")]
+    if commit := options.against:
+        keyed += [rig.oncegate(commit, commit=commit), rig.oncegate(f"{commit}, SQLite", "sqlite", commit=commit)]
+    peers = {"Node peer": rig.node_peer, "Python peer": rig.python_peer}
+    keyed += [start() for name, start in peers.items() if name not in options.skip]
     plain = [rig.bare(), rig.nginx(), *(server for server in keyed if "SQLite" not in server.name)]
     cells = [
         (server, workload, connections)
@@ -50,6 +54,7 @@ def main():
     parser.add_argument("--connections", type=int, nargs="*", default=[1, 64, SLOW_CONNECTIONS])
     parser.add_argument("--keys", type=int, default=1_000_000, help="for the full stores; 0 skips that part")
     parser.add_argument("--skip", nargs="*", default=[], metavar="NAME", help="contenders to leave out")
+    parser.add_argument("--against", metavar="COMMIT", help="also run Oncegate as it was at this commit")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
 

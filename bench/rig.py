@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.harness import client
-from tests.harness.gateway import ONCEGATE, environment
+from tests.harness.gateway import ONCEGATE, checkout, environment
 from tests.harness.processes import Process, accepts, children_of, free_port, program, wait_for
 from tests.harness.redis import Redis
 
@@ -112,15 +112,15 @@ class Rig:
         env = {"UPSTREAM": self._upstream_url, "REDIS": self.redis.url, "PORT": str(port)}
         return self._start(Server("Node peer", port, [program("node"), PEERS / "node_peer.js"], self.folder, env))
 
-    def oncegate(self, name="Oncegate", store=None, routes=0):
-        """With default settings, so with metrics and the access log on."""
+    def oncegate(self, name="Oncegate", store=None, routes=0, commit=None):
+        """With default settings, so with metrics and the access log on. With `commit`, as it was then."""
         port = free_port()
         store = f"sqlite:///{self.folder}/{port}.db" if store == "sqlite" else store or self.redis.url
         paths = [f"/v1/things{n}/{{id}}" for n in range(routes - 1)] + ["/v1/charges"]
         config = self.folder / f"{port}.yaml"
         config.write_text(json.dumps({"upstream": self._upstream_url, "routes": [{"path": path} for path in paths]}))
         command = [*ONCEGATE, "run", "--config", config, "--store", store, "--listen", port, "--admin-listen", 0]
-        server = self._start(Server(name, port, command, self.folder))
+        server = self._start(Server(name, port, command, self.folder, commit and checkout(commit, self.folder)))
         wait_for(lambda: '"started"' in server.output())
         server.store = store
         return server

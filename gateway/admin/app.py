@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from gateway import __version__
-from gateway.admin.desk import Declined, Desk
 from gateway.admin.keys import key_routes
+from gateway.admin.records import Declined, KeyAdmin
 from gateway.config.document import ConfigError
 from gateway.store.contract import StoreUnavailable
 from gateway.telemetry.exposition import Health, Report
@@ -41,7 +41,7 @@ class Running(Protocol):
     async def reload(self) -> list[str]: ...
 
 
-def make_admin(gateway: Running, desk: Desk, token: str | None) -> Starlette:
+def make_admin(gateway: Running, keys: KeyAdmin, token: str | None) -> Starlette:
     async def healthz(_: Request) -> Response:
         return PlainTextResponse("ok\n")
 
@@ -71,7 +71,7 @@ def make_admin(gateway: Running, desk: Desk, token: str | None) -> Starlette:
         except ConfigError as error:
             return JSONResponse({"reloaded": False, "mistakes": error.mistakes}, 400)
 
-    private = [*key_routes(desk), Route("/reload", reload, methods=["POST"])]
+    private = [*key_routes(keys), Route("/reload", reload, methods=["POST"])]
     return Starlette(
         routes=[
             *(Route(f"/{endpoint.__name__}", endpoint) for endpoint in (healthz, readyz, metrics, status)),

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from gateway.admin.desk import MAX_RESOLUTION, Declined, Desk, View, resolution
+from gateway.admin.records import MAX_RESOLUTION, Declined, KeyAdmin, View, resolution
 from gateway.core.headers import parse_line
-from gateway.core.states import State
+from gateway.core.life import State
 from gateway.telemetry.log import event
 
 
@@ -39,13 +39,13 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
     body_base64: bytes = b""
 
 
-def key_routes(desk: Desk) -> list[Route]:
+def key_routes(keys: KeyAdmin) -> list[Route]:
     async def read(request: Request) -> JSONResponse:
         query = _query(request)
         if (key := request.path_params.get("key", query.key)) is not None:
-            return JSONResponse({"records": await desk.show(key, query.id)})
+            return JSONResponse({"records": await keys.show(key, query.id)})
         records: list[View] = []
-        async with contextlib.aclosing(desk.search(query.state, query.status, query.route)) as found:
+        async with contextlib.aclosing(keys.search(query.state, query.status, query.route)) as found:
             async for record in found:
                 if len(records) == query.limit:
                     return JSONResponse({"records": records, "more": True})
@@ -53,8 +53,8 @@ def key_routes(desk: Desk) -> list[Route]:
         return JSONResponse({"records": records, "more": False})
 
     async def release(request: Request) -> JSONResponse:
-        record = await desk.pick(request.path_params["key"], _query(request).id, resolving=False)
-        return JSONResponse(await desk.change(record, None, _auditor(request)))
+        record = await keys.pick(request.path_params["key"], _query(request).id, resolving=False)
+        return JSONResponse(await keys.change(record, None, _auditor(request)))
 
     async def resolve(request: Request) -> JSONResponse:
         try:
@@ -67,8 +67,8 @@ def key_routes(desk: Desk) -> list[Route]:
         if answer.body and answer.body_base64:
             raise Declined("invalid", "Send body or body_base64, not both")
         response = resolution(answer.status, headers, answer.body_base64 or answer.body.encode())
-        record = await desk.pick(request.path_params["key"], _query(request).id, resolving=True)
-        return JSONResponse(await desk.change(record, response, _auditor(request)))
+        record = await keys.pick(request.path_params["key"], _query(request).id, resolving=True)
+        return JSONResponse(await keys.change(record, response, _auditor(request)))
 
     return [
         Route("/keys", read),

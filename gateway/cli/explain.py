@@ -9,10 +9,10 @@ from gateway.cli.common import Config, HeaderLines, Upstream, fail, headers_from
 from gateway.config.loading import Sources
 from gateway.config.routing import Plan, plans
 from gateway.config.showing import show
+from gateway.core.admission import Pass, Refuse, admit
 from gateway.core.headers import values_of
-from gateway.core.identity import identify
 from gateway.core.problems import Problem
-from gateway.core.request import Request, parse_request
+from gateway.core.request import Head, Peer, Request, parse_request
 from gateway.core.routes import Router
 
 _MAX_BODY = 2**32
@@ -35,7 +35,8 @@ def explain(
     if data is not None and not values_of(headers, b"content-type"):
         headers.append((b"Content-Type", b"application/x-www-form-urlencoded"))  # as curl does
     try:
-        request = parse_request(method.upper(), os.fsencode(target or "?"), "1.1", headers, trusted=True)
+        head = Head(method=method.upper(), target=os.fsencode(target or "?"), headers=headers)
+        request = parse_request(head, Peer(b"127.0.0.1", b"http", trusted=True), new_id="")
     except Problem as problem:
         fail(problem.detail)
 
@@ -47,23 +48,16 @@ def explain(
 
 
 def _decide(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object]]:
-    rules = plan.rules
-    if not rules.protects(request.method):
-        why = "mode is off" if rules.mode == "off" else f"{request.method} is not in methods"
-        return [("Result", f"passes through: {why}")]
-    refused = "forwarded, and counted as would_reject" if rules.mode == "observe" else "refused"
-    lines: list[tuple[str, object]] = []
-    try:
-        identity = identify(rules.sameness, request, body, None)
-        if identity is None:
-            result = f"{refused}: key_missing" if rules.require_key else "passes through: it has no key"
-            return [("Key", f"none in {rules.sameness.key}"), ("Result", result)]
-        lines += [("Key", identity.key), ("Fingerprint", identity.fingerprint.hex())]
-        if len(body) > rules.max_request_size:
-            return [*lines, ("Result", f"{refused}: request_too_large")]
-        if not plan.jwt:
-            rules.caller.identify(request, rules.sameness.key.headers)
-    except Problem as problem:
-        return [*lines, ("Result", f"{refused}: {problem.code}. {problem.detail}")]
-    result = "forwarded, and counted" if rules.mode == "observe" else "protected"
-    return [*lines, ("Result", result + (", if its bearer token is valid (not checked here)" if plan.jwt else ""))]
+    observing = plan.rules.mode == "observe"
+    admission = admit(plan.rules, request, body)
+    if isinstance(admission, Pass):
+        return [("Result", f"passes through: {admission.reason}")]
+    if isinstance(admission, Refuse):
+        refused = "forwarded, and counted as would_reject" if observing else "refused"
+        return [("Result", f"{refused}: {admission.problem.code}"), ("Reason", admission.problem.detail)]
+    result = "forwarded, and counted" if observing else "protected"
+    return [
+        ("Key", admission.identity.key),
+        ("Fingerprint", admission.identity.fingerprint.hex()),
+        ("Result", result + (", if its bearer token is valid (not checked here)" if plan.jwt else "")),
+    ]

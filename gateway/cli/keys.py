@@ -14,11 +14,11 @@ from typing import Annotated
 
 import typer
 
-from gateway.admin.desk import MAX_RESOLUTION, Declined, Desk, View, resolution, view
+from gateway.admin.records import MAX_RESOLUTION, Declined, KeyAdmin, View, resolution, view
 from gateway.cli.common import Config, HeaderLines, Store, fail, headers_from, read_file
 from gateway.cli.records import LIST_HEAD, print_line, print_record
 from gateway.config.loading import Sources
-from gateway.core.states import State
+from gateway.core.life import State
 from gateway.core.text import printable
 from gateway.store.contract import StoreUnavailable
 from gateway.store.encoding import Response
@@ -49,9 +49,9 @@ def list_keys(
 ) -> None:
     """List records."""
 
-    async def work(desk: Desk) -> None:
+    async def work(keys: KeyAdmin) -> None:
         count = 0
-        async with aclosing(desk.search(state, status, route)) as records:
+        async with aclosing(keys.search(state, status, route)) as records:
             async for record in records:
                 if as_json:
                     print(",\n" if count else "[\n", json.dumps(record), end="")
@@ -67,7 +67,7 @@ def list_keys(
         elif not count:
             print("No records match.")
 
-    _at_desk(config, store, namespace, as_json, work)
+    _with_store(config, store, namespace, as_json, work)
 
 
 @app.command()
@@ -81,8 +81,8 @@ def show(
 ) -> None:
     """Show whether a key's request ran, and its stored response."""
 
-    async def work(desk: Desk) -> None:
-        records = await desk.show(key, record_id)
+    async def work(keys: KeyAdmin) -> None:
+        records = await keys.show(key, record_id)
         if as_json:
             print(json.dumps(records, indent=2))
             return
@@ -91,7 +91,7 @@ def show(
         if len(records) > 1:
             print(f"{len(records)} records have this key. To see one's response, add --id.")
 
-    _at_desk(config, store, namespace, as_json, work)
+    _with_store(config, store, namespace, as_json, work)
 
 
 @app.command()
@@ -105,7 +105,7 @@ def release(
     as_json: Json = False,
 ) -> None:
     """Forget a key, so that its next request runs. For a request that did not take effect."""
-    _at_desk(config, store, namespace, as_json, lambda desk: _change(desk, key, record_id, None, yes, as_json))
+    _with_store(config, store, namespace, as_json, lambda keys: _change(keys, key, record_id, None, yes, as_json))
 
 
 @app.command()
@@ -124,23 +124,23 @@ def resolve(
     """Give an unknown key the response that its retries will get. For a request that did take effect."""
     headers, content = headers_from(header), read_file(body, MAX_RESOLUTION) if body else b""
 
-    async def work(desk: Desk) -> None:
-        await _change(desk, key, record_id, resolution(status, headers, content), yes, as_json)
+    async def work(keys: KeyAdmin) -> None:
+        await _change(keys, key, record_id, resolution(status, headers, content), yes, as_json)
 
-    _at_desk(config, store, namespace, as_json, work)
+    _with_store(config, store, namespace, as_json, work)
 
 
 async def _change(
-    desk: Desk, key: str, record_id: str | None, response: Response | None, yes: bool, as_json: bool
+    keys: KeyAdmin, key: str, record_id: str | None, response: Response | None, yes: bool, as_json: bool
 ) -> None:
-    record = await desk.pick(key, record_id, resolving=response is not None)
+    record = await keys.pick(key, record_id, resolving=response is not None)
     if not yes:
         print_record(view(record), sys.stderr)
         if response:
             _confirm(f"Answer every retry with {response.status} and {len(response.body or b''):,} bytes?")
         else:
             _confirm(f"Release it? Its next request will run{' a second time' if record.status else ''}.")
-    result = await desk.change(record, response, _audit)
+    result = await keys.change(record, response, _audit)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -174,8 +174,12 @@ def _audit(message: str, fields: View) -> None:
     syslog.syslog(syslog.LOG_NOTICE, line)
 
 
-def _at_desk(
-    config: Path | None, url: str | None, namespace: str | None, as_json: bool, work: Callable[[Desk], Awaitable[None]]
+def _with_store(
+    config: Path | None,
+    url: str | None,
+    namespace: str | None,
+    as_json: bool,
+    work: Callable[[KeyAdmin], Awaitable[None]],
 ) -> None:
     settings = Sources(config, {"--store": url, "--namespace": namespace}).load_store()
     if isinstance(settings.location, Path) and not settings.location.exists():
@@ -189,7 +193,7 @@ def _at_desk(
         store = make_store(settings.model_copy(update={"allow_volatile": True}))  # the gateway has judged that
         try:
             await store.open()
-            await work(Desk(store, settings))
+            await work(KeyAdmin(store, settings))
         finally:
             await store.close()
 

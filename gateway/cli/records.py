@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from gateway.admin.desk import View
+from gateway.admin.records import View
 from gateway.cli.common import print_pairs
 from gateway.core.text import printable
 

@@ -25,7 +25,7 @@ def run(
     ] = False,
 ) -> None:
     """Run the gateway in front of an API."""
-    from gateway.server.gateway import Gateway  # slow to import, and the other commands don't need it
+    from gateway.runtime.main import Gateway  # slow to import, and the other commands don't need it
 
     flags = {
         "--upstream": upstream, "--listen": listen, "--admin-listen": admin_listen, "--store": store,
@@ -36,7 +36,7 @@ def run(
 
 
 def serve(main: Coroutine[Any, Any, None], log: Log) -> None:
-    from gateway.server.listening import StartError
+    from gateway.runtime.listening import StartError
 
     try:
         uvloop.run(main)

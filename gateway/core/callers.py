@@ -35,6 +35,13 @@ class CallerRule:
     def digest(self) -> bytes:
         return digest(self.kind, self._ordered)[:8]
 
+    def require(self, request: Request) -> None:
+        """Raises `caller_unverified` if the request lacks what the rule reads."""
+        if self.kind == "jwt":
+            bearer_token(request)
+        elif self.kind == "fields":
+            self.identify(request, frozenset())
+
     def identify(self, request: Request, key_headers: frozenset[bytes]) -> object:
         """What tells this caller from others. A `jwt` rule needs a verifier instead."""
         if self.kind == "credentials":
@@ -50,6 +57,19 @@ def parse_field(text: str) -> tuple[str, str]:
             "a list of headers and cookies, or {jwt: ...}"
         )
     return kind.lower(), name
+
+
+def bearer_token(request: Request) -> bytes:
+    values = request.fields.get(b"authorization", [])
+    scheme, _, token = values[0].strip().partition(b" ") if len(values) == 1 else (b"", b"", b"")
+    if scheme.lower() != b"bearer":
+        raise unverified("This route needs one Authorization header with a bearer token")
+    return token.strip()
+
+
+def unverified(reason: str, retry: bool = False) -> Problem:
+    advice = "retry" if retry else "send a valid token"
+    return Problem("caller_unverified", f"{reason}. This attempt was not run; {advice} with the same key.", retry)
 
 
 @lru_cache(maxsize=256)

@@ -42,6 +42,8 @@ class Content:
     def digest(self, ignore: tuple[Pointer, ...]) -> tuple[str, bytes]:
         """Says how the body was compared, and hashes it. Read keys first: this drops ignored members."""
         if ignore or self.claims_json:
+            if not ignore and self._parsed is None and (encoded := documents.quick_canonical(self._body)):
+                return "json", sha256(encoded).digest()
             try:
                 value, repeats = self.json()
                 if not repeats:

@@ -20,6 +20,8 @@ AMBIGUOUS = object()  # stands for a member that is repeated with different valu
 
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _encode = msgspec.json.Encoder(order="sorted").encode
+_quick_decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+_MINUS_ZERO = re.compile(rb"-0[\s,\]}]|-0$")  # the one integer that is not written as it is read
 
 
 class TooComplex(ValueError):
@@ -77,6 +79,20 @@ def _too_deep(value: Any) -> bool:
             return False
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     return True
+
+
+def quick_canonical(body: Body) -> bytes | None:
+    """What `parse` and `canonical` would give, at half the cost, or None unless it is sure to be the same."""
+    if not isinstance(body, bytes) or 92 in body or _MINUS_ZERO.search(body):  # 92 is a backslash
+        return None
+    if len(body) > MAX_VALUES or body.count(b"{") + body.count(b"[") > MAX_DEPTH:
+        return None
+    try:
+        encoded = _encode(_quick_decode(body))
+    except ValueError:
+        return None
+    # With no escapes, every colon comes through unless a repeated member was dropped.
+    return encoded if encoded.count(b":") == body.count(b":") else None
 
 
 def canonical(value: Any, ignore: Iterable[Pointer]) -> bytes:

@@ -4,21 +4,22 @@ from gateway.core.headers import Headers, without
 from gateway.core.request import Request
 
 
-def forwarded_headers(request: Request, peer: bytes, scheme: bytes, version: bytes, request_id: bytes) -> Headers:
+def forwarded_headers(request: Request) -> Headers:
     """Any X-Forwarded-* header still in `request` came from a trusted proxy, and stands."""
     fields = request.fields
     headers = request.headers
+    peer = request.peer.address
     if earlier := fields.get(b"x-forwarded-for"):
         headers = without(headers, {b"x-forwarded-for"})
         peer = b", ".join((*earlier, peer))
     headers = [*headers, (b"X-Forwarded-For", peer)]
     if b"x-forwarded-proto" not in fields:
-        headers.append((b"X-Forwarded-Proto", scheme))
+        headers.append((b"X-Forwarded-Proto", request.peer.scheme))
     if b"x-forwarded-host" not in fields and b"host" in fields:
         headers.append((b"X-Forwarded-Host", fields[b"host"][0]))
-    headers.append((b"Via", version + b" oncegate"))
+    headers.append((b"Via", request.version.encode() + b" oncegate"))
     if b"x-request-id" not in fields:
-        headers.append((b"X-Request-Id", request_id))
+        headers.append((b"X-Request-Id", request.id.encode()))
     return headers
 
 

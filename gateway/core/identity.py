@@ -26,10 +26,10 @@ class Identity(msgspec.Struct, gc=False):
     fingerprint: bytes  # covers the scope too, since the caller guard goes by it
 
 
-def identify(rule: Sameness, request: Request, body: Body, parts: list[str] | None) -> Identity | None:
-    """None if the request has no key. `parts` is the key, where the head alone gave it."""
+def identify(rule: Sameness, request: Request, body: Body, *, key: list[str] | None = None) -> Identity | None:
+    """None if the request has no key. `key` is its parts, where the head alone gave them."""
     content = Content(request, body)
-    parts = parts or rule.key.find(request, content)
+    parts = key or rule.key.find(request, content)
     if parts is None:
         return None
     host = site(request.host)

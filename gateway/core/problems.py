@@ -48,6 +48,11 @@ class Problem(Exception):
         self.retry = KINDS[code].retry if retry is None else retry
         self.original_status = original_status
 
+    def detached(self) -> "Problem":
+        """Drops its traceback and cause. Their frames would keep a request's body until the next collection."""
+        self.__traceback__ = self.__context__ = None
+        return self
+
     def render(self, request_id: str) -> tuple[int, Headers, bytes]:
         kind = KINDS[self.code]
         if self.code in _IDEMPOTENCY_ERRORS:

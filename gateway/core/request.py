@@ -10,20 +10,43 @@ import msgspec
 from gateway.core.headers import HOP_BY_HOP, Headers, named_by_connection, tokens, without
 from gateway.core.problems import Problem
 
+_MAX_ID = 200
 _NOT_FORWARDED = HOP_BY_HOP | {b"expect"}
 _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#@]+)([/?].*)?", re.IGNORECASE)
 _HOST = re.compile(rb"(\[[0-9a-f:.]+\]|[a-z0-9._~%!$&'()*+;=-]*)(?::[0-9]*)?")
 
 
-class Request(msgspec.Struct, gc=False):
+class Head(msgspec.Struct, frozen=True, gc=False, kw_only=True):
+    """A request's head, as it was sent."""
+
     method: str
     target: bytes
+    version: str = "1.1"
+    headers: Headers
+    websocket: bool = False  # it asks for an upgrade, and the server can carry one
+
+
+class Peer(msgspec.Struct, frozen=True, gc=False):
+    """The other end of a client's connection."""
+
+    address: bytes
+    scheme: bytes
+    trusted: bool  # it is in `trusted_proxies`
+
+
+class Request(msgspec.Struct, frozen=True, gc=False, kw_only=True):
+    id: str
+    method: str
+    target: bytes
+    version: str
     path: bytes  # as sent, without the query
     segments: list[bytes]  # as routes see it
     host: bytes  # lower case, no port
     headers: Headers  # end-to-end only, as sent
     fields: dict[bytes, list[bytes]]  # the same by lower-case name
     chunked: bool
+    websocket: bool
+    peer: Peer
 
     @property
     def query(self) -> bytes:
@@ -36,15 +59,16 @@ class Request(msgspec.Struct, gc=False):
         return int(declared[0]) if declared else 0
 
 
-def parse_request(method: str, target: bytes, version: str, sent: Headers, trusted: bool) -> Request:
+def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
     """Raises `bad_request` for a head that two servers could read in two ways.
 
-    Unless the peer is `trusted`, its forwarding headers are dropped here, before any rule sees them.
+    Unless the peer is trusted, its forwarding headers are dropped here, before any rule sees them.
     """
+    method, target, version, trusted = head.method, head.target, head.version, peer.trusted
     headers: Headers = []
     fields: dict[bytes, list[bytes]] = {}
     hop: dict[bytes, list[bytes]] = {}
-    for header in sent:
+    for header in head.headers:
         name = header[0].lower()
         if name in _NOT_FORWARDED:
             hop.setdefault(name, []).append(header[1])
@@ -76,8 +100,21 @@ def parse_request(method: str, target: bytes, version: str, sent: Headers, trust
     path = target.partition(b"?")[0]
     if 35 in path:  # "#": routes and the upstream could disagree on where the path ends
         raise Problem("bad_request", "The path may not hold a '#'. Leave out the fragment, or write %23.")
-    host = host_name(hosts[0]) if hosts else b""
-    return Request(method, target, path, split_path(path), host, headers, fields, chunked)
+    given_id = fields.get(b"x-request-id")
+    return Request(
+        id=given_id[0][:_MAX_ID].decode("latin-1") if given_id else new_id,
+        method=method,
+        target=target,
+        version=version,
+        path=path,
+        segments=split_path(path),
+        host=host_name(hosts[0]) if hosts else b"",
+        headers=headers,
+        fields=fields,
+        chunked=chunked,
+        websocket=head.websocket,
+        peer=peer,
+    )
 
 
 def _split_absolute(target: bytes) -> tuple[bytes, bytes]:

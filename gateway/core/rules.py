@@ -26,6 +26,3 @@ class Rules:
     forward_on_store_error: bool
     max_request_size: int
     max_response_size: int
-
-    def protects(self, method: str) -> bool:
-        return method in self.methods and self.mode != "off"

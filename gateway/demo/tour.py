@@ -14,8 +14,8 @@ from rich.console import Console
 from gateway.config.loading import Sources
 from gateway.config.values import Listen, parse_listen
 from gateway.demo.api import Payments
-from gateway.server.gateway import Gateway
-from gateway.server.listening import Server, StartError, bind, url_of
+from gateway.runtime.listening import Server, StartError, bind, url_of
+from gateway.runtime.main import Gateway
 from gateway.telemetry.log import Log
 from gateway.telemetry.trace import Trace
 

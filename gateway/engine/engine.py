@@ -1,110 +1,75 @@
-"""A keyed request's way through the states: claim the key, then run, wait, replay or refuse."""
+"""A keyed request's way through the tables of core/life.py."""
 
-from random import Random
-from time import monotonic
+from asyncio import CancelledError
 
-from gateway.aio.spool import Spool
 from gateway.config.schema import Settings
-from gateway.core.digest import key_digest
-from gateway.core.identity import Identity, record_id
-from gateway.core.states import Verdict
-from gateway.engine import answers
-from gateway.engine.call import Call
+from gateway.core.delivery import Delivery
+from gateway.core.life import Claim, outcome_of
+from gateway.engine.claims import Claims
+from gateway.engine.duplicates import Duplicates
 from gateway.engine.execution import Execution
-from gateway.engine.leases import Keeper, Lease
-from gateway.engine.ledger import Ledger
-from gateway.engine.replays import Replays
+from gateway.engine.keyed import KeyedRequest, claim_for
+from gateway.engine.leases import Lease, LeaseRenewer
+from gateway.engine.sink import ResponseSink
+from gateway.engine.storage import Storage
 from gateway.engine.waiters import Waiters
-from gateway.store.contract import Claim, Found, Ref, StoreUnavailable, Unreadable
-from gateway.store.encoding import Meta, encode
-
-_MAX_STORED_PATH = 512
+from gateway.engine.writes import Writes
+from gateway.store.contract import observed
+from gateway.telemetry.trace import Trace
 
 
 class Engine:
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
-        self.ledger = ledger
-        self.namespace = settings.store.namespace
+    def __init__(self, storage: Storage, settings: Settings) -> None:
+        self._namespace = settings.store.namespace
         self._lease = int(settings.store.lease * 1000)
-        self._max_pending = settings.limits.max_in_flight
-        self._waiters = Waiters(ledger)
-        self._replays = Replays(ledger)
-        self.keeper = Keeper(ledger, settings.store.lease, self._waiters.poke)
-        self._random = Random()  # tokens must be unique, and need not be secret
+        self._renewer = LeaseRenewer(storage, settings.store.lease)
+        self._duplicates = Duplicates(storage)
+        self.waiters = Waiters(storage)
+        self.writes = Writes(storage, self._renewer, on_settled=self.waiters.poke)
+        self.claims = Claims(
+            storage,
+            renewer=self._renewer,
+            writes=self.writes,
+            waiters=self.waiters,
+            max_pending=settings.limits.max_in_flight,
+        )
 
-    def claim_for(self, call: Call, identity: Identity, caller: object, namespace: str) -> Claim:
-        rules = call.rules
-        path = call.path[:_MAX_STORED_PATH].decode("latin-1")
-        meta = Meta(identity.key, rules.route, call.method, path, call.request_id, int(rules.ttl * 1000))
-        return Claim(
-            Ref(namespace, key_digest(identity.key), record_id(identity, rules.caller.digest, caller)),
-            identity.fingerprint, rules.caller.digest, rules.caller.stated, self._random.randbytes(12),
-            self._lease, int(rules.unknown_ttl * 1000), rules.retry_unknown, encode(meta),
-        )  # fmt: skip
+    async def protect(self, keyed: KeyedRequest, sink: ResponseSink, trace: Trace) -> None:
+        """Claims the key, sends the request, settles the record and answers. Nothing else sends a protected request.
 
-    async def protect(self, call: Call, claim: Claim, body: Spool) -> bool:
-        """Answers the call. False if the store failed and the route says to forward it unprotected."""
-        rules = call.rules
+        Raises Problem for the gateway's own answers, and NoStore if the key's record could not be looked for.
+        """
+        claim = claim_for(keyed, self._namespace, self._lease)
+        lease = await self.claims.take_or_wait(keyed, claim, sink=sink, trace=trace)
+        if not isinstance(lease, Lease):
+            await self._duplicates.answer(keyed, claim, lease, sink=sink, trace=trace)
+            return
+
+        execution = Execution(keyed, may_send=lease.holds, sink=sink, trace=trace)
+        exchange = execution.exchange
         try:
-            found = await self.claim(call, claim)
-        except StoreUnavailable as error:
-            if rules.forward_on_store_error and not isinstance(error, Unreadable):
-                return False
-            raise answers.store_unavailable() from None
-
-        # From here on the key is known to have a record, so `on_store_error` no longer applies.
-        try:
-            if isinstance(found, Found) and found.verdict is Verdict.BUSY:
-                found = await self._wait(call, claim)
-            if isinstance(found, Lease):
-                await Execution(self.ledger, self.keeper, call, found).run(body)
-            elif found.verdict is Verdict.COMPLETED:
-                await self._replays.replay(call, claim, found)
-            elif found.verdict is Verdict.MISMATCH:
-                raise answers.key_reused()
-            elif found.verdict is Verdict.OTHER_COMPLETED:
-                raise answers.caller_changed()
-            elif found.verdict in (Verdict.UNKNOWN, Verdict.OTHER_UNKNOWN):
-                raise answers.unknown(rules, own=found.verdict is Verdict.UNKNOWN)
-            else:
-                raise answers.in_progress()
-        except StoreUnavailable:
-            raise answers.store_unavailable() from None
-        return True
-
-    async def claim(self, call: Call, claim: Claim) -> Lease | Found:
-        ledger = self.ledger
-        if ledger.metrics.pending_writes >= self._max_pending:
-            # No new work while so much is unwritten. Replays need no write.
-            found = await ledger.run("peek", ledger.store.peek(claim), call)
-            if found.verdict is Verdict.CLAIMED:
-                raise StoreUnavailable("too many writes are pending")
-            return found
-        asked_at = monotonic()
-        try:
-            found = await ledger.run("claim", ledger.store.claim(claim), call)
-        except BaseException as error:
-            if not isinstance(error, StoreUnavailable) or error.maybe_applied:
-                self.keeper.withdraw(claim, call)
+            while await keyed.upstream.send(exchange, keyed.rules.timeout) is Delivery.NOT_SENT and not lease.holds():
+                await self._renewer.regain(lease)  # we stalled; this raises if the key is another's by now
+            await execution.listen()
+            outcome = outcome_of(exchange.delivery, execution.response_says)
+            await self.writes.settle(lease, outcome, execution.recording)
+            await execution.answer(outcome)
+        except CancelledError:  # the drain has run out
+            exchange.abort("the gateway stopped")
+            await execution.answer_at_once(outcome_of(exchange.delivery, execution.response_says))
             raise
-        return self.keeper.hold(claim, call, asked_at) if found.verdict is Verdict.CLAIMED else found
-
-    async def _wait(self, call: Call, claim: Claim) -> Lease | Found:
-        started = monotonic()
-        try:
-            while (left := started + call.rules.wait - monotonic()) > 0 and not call.client.gone:
-                seen = await self._waiters.wait(call, claim, left)
-                if seen is None:
-                    break
-                found = await self.claim(call, claim) if seen.verdict is Verdict.CLAIMED else seen
-                if isinstance(found, Lease) or found.verdict is not Verdict.BUSY:
-                    return found
         finally:
-            call.waited += monotonic() - started
-        raise answers.in_progress()
+            execution.close()
+            if not lease.settled:
+                outcome = outcome_of(exchange.delivery, execution.response_says)
+                self.writes.settle_later(lease, outcome, execution.recording)
+
+    def observed_claim(self, keyed: KeyedRequest) -> Claim:
+        """The claim that `protect` would make, in the namespace of `mode: observe`."""
+        return claim_for(keyed, observed(self._namespace), self._lease)
 
     async def close(self, seconds: float) -> None:
         """Gives unwritten responses `seconds` more to reach the store."""
-        await self.keeper.retries.wait(seconds)
-        await self._waiters.close()
-        await self.keeper.close()
+        await self.writes.close(seconds)
+        await self.waiters.close()
+        await self._renewer.close()

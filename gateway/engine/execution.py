@@ -1,209 +1,156 @@
-"""The owner's part of a key's life: send once, record the response, settle the record."""
+"""The owner's side of an exchange: it hears the upstream out, and answers the first client. It changes no record."""
 
 import contextlib
 import logging
-from collections.abc import Awaitable
+from collections.abc import Callable
 from time import monotonic
 
 from gateway.aio.spool import IN_MEMORY, Spool
-from gateway.core.headers import BODILESS, Headers
-from gateway.engine import answers
-from gateway.engine.call import Call
-from gateway.engine.leases import Keeper, Lease
-from gateway.engine.ledger import Ledger
+from gateway.core import answers
+from gateway.core.delivery import Delivery
+from gateway.core.life import EFFECTS, Outcome
+from gateway.engine.keyed import KeyedRequest
+from gateway.engine.recording import Recording, recording_of
 from gateway.engine.relay import Relay, stream
-from gateway.store.contract import StoreUnavailable
-from gateway.store.encoding import Response
+from gateway.engine.sink import ResponseSink
+from gateway.http.client.exchange import Exchange, ResponseCut
 from gateway.telemetry.log import event
-from gateway.upstream.errors import MaybeSent, NotSent, TooLate
-from gateway.upstream.reply import Reply
+from gateway.telemetry.trace import Trace
 
 
 class Execution:
-    __slots__ = ("_call", "_keeper", "_late", "_lease", "_ledger", "_reply", "_sent_at")
+    __slots__ = (
+        "_keyed", "_late", "_relay", "_sink", "_started", "_trace", "_unsent", "exchange", "recording", "response_says",
+    )  # fmt: skip
 
-    def __init__(self, ledger: Ledger, keeper: Keeper, call: Call, lease: Lease) -> None:
-        self._ledger = ledger
-        self._keeper = keeper
-        self._call = call
-        self._lease = lease
-        self._reply: Reply | None = None
+    def __init__(self, keyed: KeyedRequest, *, may_send: Callable[[], bool], sink: ResponseSink, trace: Trace) -> None:
+        self._keyed = keyed
+        self._sink = sink
+        self._trace = trace
+        self._started = monotonic()
         self._late = False  # the client has had its 504
+        self._relay: Relay | None = None
+        self._unsent = b""  # read from the upstream, and not on its way to the client yet
+        request, body = keyed.request, keyed.body
+        head = keyed.upstream.head_for(request, [(b"Content-Length", b"%d" % body.size)] if request.chunked else None)
+        self.exchange = Exchange(head, body.chunks() if body.file else bytes(body.data), may_send=may_send)
+        self.response_says: Outcome | None = None
+        self.recording: Recording | None = None
 
-    async def run(self, body: Spool) -> None:
-        call, keeper, lease = self._call, self._keeper, self._lease
-        rules = call.rules
-        self._sent_at = monotonic()
-        try:
-            reply = await self._send(body)
-            if not reply.status:
-                await self._listen_on(reply)
-            if rules.release_on.matches(call.request, reply.status, reply.headers):
-                await self._release(reply)
-            elif reply.done and reply.buffered <= IN_MEMORY:
-                await self._record_whole(reply)
+    async def listen(self) -> None:
+        """Until `response_says` what happened, or nothing more will come."""
+        exchange, rules = self.exchange, self._keyed.rules
+        if exchange.delivery is Delivery.UNKNOWN and exchange.wire:
+            await self._listen_past_timeout()
+        if exchange.delivery is Delivery.ANSWERED:
+            if rules.release_on.matches(self._keyed.request, exchange.status, exchange.headers):
+                self.response_says = Outcome.NOT_ACTED
+            elif exchange.done and exchange.buffered <= IN_MEMORY:
+                self._unsent = exchange.take()
+                self._acted(Spool(self._unsent))
             else:
-                await self._record_stream(reply)
-        except NotSent as error:
-            event("upstream_error", str(error), logging.WARNING, request_id=call.request_id)
-            await keeper.release(lease)
-            raise answers.unreachable() from None
-        except (MaybeSent, OSError) as error:
-            self._stop_clock()
-            if not lease.settling:
-                self._log_unknown(str(error))
-                await keeper.abandon(lease)
-            raise answers.unknown(rules) from None
-        finally:
-            if self._reply:
-                self._reply.abort()
-            if not lease.settling:  # the drain is over, or the lease could not be confirmed
-                sent = self._reply and not isinstance(self._reply.error, NotSent)
-                if sent:
-                    self._stop_clock()
-                    self._log_unknown("the gateway stopped")
-                keeper.retries.spawn(keeper.abandon(lease) if sent else keeper.release(lease))
+                with contextlib.suppress(ResponseCut):
+                    self._acted(await self._record_stream())
+        self._trace.upstream = monotonic() - self._started
 
-    async def _send(self, body: Spool) -> Reply:
-        call, lease = self._call, self._lease
-        head = call.upstream_head([(b"Content-Length", b"%d" % body.size)] if call.request.chunked else None)
-        content = body.chunks() if body.file else bytes(body.data)
-        for _ in range(3):
-            try:
-                return await call.origin.transport.exchange(
-                    head, content, "length", call.rules.timeout, self._started, lease.until
-                )
-            except TooLate:
-                # We stalled, and an operator or `on_unknown: retry` may have given the key to another.
-                if not await self._keeper.renew(lease):
-                    raise answers.in_progress() from None
-        raise StoreUnavailable("the lease is shorter than the store's round trip")
+    def _acted(self, body: Spool | None) -> None:
+        self.recording = recording_of(self.exchange, body, self._keyed.rules)
+        self.response_says = Outcome.ACTED
 
-    def _started(self, reply: Reply) -> None:
-        self._reply = reply
-
-    async def _listen_on(self, reply: Reply) -> None:
-        call = self._call
-        if call.rules.timeout < call.rules.give_up_after:
+    async def _listen_past_timeout(self) -> None:
+        exchange, rules = self.exchange, self._keyed.rules
+        if rules.timeout < rules.give_up_after:
             self._late = True
-            self._stop_clock()
-            await call.refuse(answers.still_running())
-            call.finish()
-            if await reply.head(call.rules.give_up_after):
-                message = "The upstream answered after the timeout"
-                event("late_response", message, key=call.key, request_id=call.request_id, status=reply.status)
+            self._trace.upstream = monotonic() - self._started
+            await self._sink.refuse(answers.still_running())
+            self._trace.finish()
+            if await exchange.wait_for_head(rules.give_up_after) is Delivery.ANSWERED:
+                self._log("late_response", "The upstream answered after the timeout", logging.INFO)
                 return
-        raise MaybeSent("the upstream was silent for give_up_after")
+        exchange.abort("the upstream was silent for give_up_after")
 
-    async def _release(self, reply: Reply) -> None:
-        call = self._call
-        self._stop_clock()
-        await self._keeper.release(self._lease)
+    async def _record_stream(self) -> Spool | None:
+        """The whole body, or None if it can't be kept. The client gets all but the last chunk meanwhile."""
+        exchange, rules = self.exchange, self._keyed.rules
+        body = Spool()
         if not self._late:
-            call.outcome = "released"
-            started = monotonic()
-            await call.start(reply.status, reply.headers)
-            with contextlib.suppress(MaybeSent):  # its status has said all: this only cuts the connection
-                await stream(call, reply)
-            call.waited += monotonic() - started
-
-    async def _record_whole(self, reply: Reply) -> None:
-        call = self._call
-        self._stop_clock()
-        body = reply.take()
-        await self._complete(reply, Spool(body) if len(body) <= call.rules.max_response_size else None)
-        if not self._late:
-            call.outcome = "executed"
-            await call.start(reply.status, reply.headers)
-            await call.write(body)
-
-    async def _record_stream(self, reply: Reply) -> None:
-        call = self._call
-        recording = Spool()
-        relay = None if self._late else Relay(call, reply, recording)
-        try:
-            unrecorded = await self._record(reply, recording, relay)
-            self._stop_clock()
-            await self._complete(reply, recording if unrecorded is None else None)
-            started = monotonic()
-            if relay:
-                call.outcome = "executed"
-                await relay.catch_up()
-            # The key is settled, so a cut from here on only cuts the connection.
-            with contextlib.suppress(MaybeSent):
-                if relay and not call.client.gone:
-                    if unrecorded:
-                        await call.write(unrecorded, True)
-                    await stream(call, reply)
-                # An upstream may stop its work if we hang up.
-                while not reply.done and monotonic() < started + call.rules.give_up_after:
-                    await reply.read(call.rules.give_up_after)
-            call.waited += monotonic() - started
-        finally:
-            if relay:
-                relay.cancel()
-
-    async def _record(self, reply: Reply, recording: Spool, relay: Relay | None) -> bytes | None:
-        """None once the whole body is recorded; else the chunk that did not fit."""
-        rules = self._call.rules
+            self._relay = Relay(self._sink, exchange, body)
         while True:
-            chunk = await reply.read(rules.give_up_after)
-            last = reply.done
-            if recording.size + len(chunk) > rules.max_response_size:
-                return chunk
+            chunk = self._unsent = await exchange.read(rules.give_up_after)
+            last = exchange.done
+            if body.size + len(chunk) > rules.max_response_size:
+                return None
             try:
-                await recording.append(chunk)
+                await body.append(chunk)
             except OSError as error:
-                event("spool_error", f"A response can't be recorded: {error}", logging.ERROR, key=self._call.key)
-                return chunk
+                self._log("spool_error", f"A response can't be recorded: {error}", logging.ERROR)
+                return None
+            self._unsent = b""
             if last:
-                return None  # the client gets this chunk only after the write
-            if relay:
-                relay.allow()
+                return body
+            if self._relay:
+                self._relay.allow()
 
-    def _complete(self, reply: Reply, body: Spool | None) -> Awaitable[None]:
-        """`body` is None if it could not be kept."""
-        status, headers = reply.status, reply.headers
-        if self._call.rules.status_only:
-            headers, body = [] if status in BODILESS else [(b"Content-Length", b"0")], Spool()
-        elif body is None:
-            headers = []
-        elif reply.length is None:
-            headers = [*headers, (b"Content-Length", b"%d" % body.size)]
-        if body and body.file:
-            return self._complete_large(status, headers, body)
-        response = Response(status, headers, bytes(body.data) if body else None)
-        return self._keeper.settle(self._lease, "complete", lambda: self._write(response))
+    async def answer(self, outcome: Outcome) -> None:
+        """Once the record is settled."""
+        exchange, sink = self.exchange, self._sink
+        if outcome is Outcome.NOT_SENT:
+            self._log("upstream_error", exchange.failure, logging.WARNING)
+            raise answers.unreachable()
+        if outcome is Outcome.UNKNOWN:
+            raise answers.unknown(self._keyed.rules)
+        if not self._late:
+            self._trace.outcome = EFFECTS[outcome].answer
+        if not self._late and not self._relay and exchange.done:
+            await sink.respond(exchange.status, exchange.headers, self._unsent + exchange.take())
+            return
+        started = monotonic()
+        with contextlib.suppress(ResponseCut):  # the record is settled, so this only cuts the client's connection
+            await self._stream_the_rest()
+            if outcome is Outcome.ACTED:
+                await self._hear_out()
+        self._trace.waited += monotonic() - started
 
-    async def _complete_large(self, status: int, headers: Headers, body: Spool) -> None:
-        ledger, lease = self._ledger, self._lease
-        give_up = monotonic() + self._call.rules.give_up_after
-        first = True
+    async def _stream_the_rest(self) -> None:
+        exchange, sink = self.exchange, self._sink
+        if self._late:
+            return
+        if self._relay:
+            await self._relay.catch_up()
+        else:
+            await sink.start(exchange.status, exchange.headers)
+        if not sink.client.gone:
+            if self._unsent:
+                await sink.write(self._unsent, True)
+            await stream(exchange, sink, self._keyed.rules.give_up_after)
 
-        async def write() -> bool:
-            nonlocal first
-            hurried, first = first, False
-            if hurried and ledger.failing and ledger.large.locked():
-                raise StoreUnavailable("the store is failing")  # don't queue with a client waiting
-            try:
-                async with ledger.large:
-                    return await self._write(Response(status, headers, await body.read()))
-            except (StoreUnavailable, OSError) as error:
-                if give_up < monotonic() < lease.until:  # the store takes renewals, but never this
-                    return await self._write(Response(status, [], None))
-                raise StoreUnavailable(str(error)) from None
+    async def _hear_out(self) -> None:
+        """An upstream may stop its work if we hang up."""
+        patience = self._keyed.rules.give_up_after
+        give_up = monotonic() + patience
+        while not self.exchange.done and monotonic() < give_up:
+            await self.exchange.read(patience)
 
-        await self._keeper.settle(lease, "complete", write)
+    async def answer_at_once(self, outcome: Outcome) -> None:
+        """The gateway is stopping, and waits for nobody."""
+        if outcome is Outcome.NOT_SENT:
+            await self._sink.refuse(answers.stopping())
+        elif outcome is not Outcome.UNKNOWN and self.exchange.done and not self._sink.started and not self._relay:
+            await self.answer(outcome)
+        else:
+            await self._sink.refuse(answers.unknown(self._keyed.rules))
 
-    def _write(self, response: Response) -> Awaitable[bool]:
-        claim = self._lease.claim
-        payload = self._ledger.sealer.seal(response, claim.ref, claim.fingerprint)
-        return self._ledger.store.complete(claim, response.status, payload, int(self._call.rules.ttl * 1000))
+    def close(self) -> None:
+        exchange = self.exchange
+        exchange.abort()
+        if self._relay:
+            self._relay.cancel()
+        if exchange.delivery is not Delivery.NOT_SENT and self.response_says is None:
+            self._log("outcome_unknown", f"A key's outcome is unknown: {exchange.failure}", logging.ERROR)
 
-    def _stop_clock(self) -> None:
-        self._call.upstream = monotonic() - self._sent_at
-
-    def _log_unknown(self, reason: str) -> None:
-        call = self._call
-        message = f"A key's outcome is unknown: {reason}"
-        event("outcome_unknown", message, logging.ERROR, key=call.key, route=call.route, request_id=call.request_id)
+    def _log(self, name: str, message: str, level: int) -> None:
+        keyed = self._keyed
+        status = {"status": self.exchange.status} if self.exchange.status else {}
+        event(
+            name, message, level, key=keyed.identity.key, route=keyed.rules.route, request_id=keyed.request.id, **status
+        )

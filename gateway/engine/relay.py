@@ -3,31 +3,31 @@
 import asyncio
 
 from gateway.aio.spool import IN_MEMORY, Spool
-from gateway.engine.call import Call
-from gateway.upstream.reply import Reply
+from gateway.engine.sink import ResponseSink
+from gateway.http.client.exchange import Exchange
 
 
-async def stream(call: Call, reply: Reply) -> None:
+async def stream(exchange: Exchange, sink: ResponseSink, silence: float) -> None:
     """The rest of a started response, at the client's pace. It ends early if the client leaves."""
-    chunk = reply.take()
-    while not reply.done:
-        await call.write(chunk, True)
-        if call.client.gone:
+    chunk = exchange.take()
+    while not exchange.done:
+        await sink.write(chunk, True)
+        if sink.client.gone:
             return
-        chunk = await reply.read(call.rules.give_up_after)
-    await call.write(chunk)
+        chunk = await exchange.read(silence)
+    await sink.write(chunk)
 
 
 class Relay:
     """Follows a recording, so that a slow client never holds up the exchange with the upstream."""
 
-    def __init__(self, call: Call, reply: Reply, recording: Spool) -> None:
-        self._call = call
+    def __init__(self, sink: ResponseSink, exchange: Exchange, recording: Spool) -> None:
+        self._sink = sink
         self._recording = recording
         self._allowed = 0
         self._last = False
         self._moved = asyncio.Event()
-        self._task = asyncio.create_task(self._follow(reply))
+        self._task = asyncio.create_task(self._follow(exchange))
 
     def allow(self) -> None:
         """Lets the client have all that is recorded so far."""
@@ -43,17 +43,17 @@ class Relay:
         self._task.cancel()
         del self._task  # its traceback leads back here, and that cycle would keep the recording's file open
 
-    async def _follow(self, reply: Reply) -> None:
-        call = self._call
-        await call.start(reply.status, reply.headers)
+    async def _follow(self, exchange: Exchange) -> None:
+        sink = self._sink
+        await sink.start(exchange.status, exchange.headers)
         sent = 0
         if not self._allowed:
-            await call.write(b"", True)  # an event stream's head must not wait for its first event
-        while not call.client.gone:
+            await sink.write(b"", True)  # an event stream's head must not wait for its first event
+        while not sink.client.gone:
             if sent < self._allowed:
                 chunk = await self._recording.read(sent, min(self._allowed - sent, IN_MEMORY))
                 sent += len(chunk)
-                await call.write(chunk, True)
+                await sink.write(chunk, True)
             elif self._last:
                 return
             else:

@@ -2,11 +2,14 @@
 
 import asyncio
 
+import msgspec
+
 from gateway.aio.tasks import Tasks, wake
-from gateway.core.states import Verdict
-from gateway.engine.call import Call
-from gateway.engine.ledger import Ledger
-from gateway.store.contract import Claim, Found, StoreUnavailable
+from gateway.core.life import Claim, Verdict
+from gateway.engine.keyed import new_token
+from gateway.engine.storage import Storage
+from gateway.http.asgi import Client
+from gateway.store.contract import Found, StoreUnavailable
 
 # An owner in this worker wakes its waiters at once. One elsewhere is polled, ever more slowly.
 _FIRST_POLL, _LAST_POLL = 0.01, 0.2
@@ -17,38 +20,44 @@ Waiter = asyncio.Future[Found | StoreUnavailable | None]
 
 
 class _Watch:
-    def __init__(self) -> None:
+    def __init__(self, free: tuple[Verdict, ...]) -> None:
+        self.free = free
         self.waiters: dict[Waiter, None] = {}  # in order of arrival
-        self.nap: asyncio.Future[None] | None = None
+        self.poked: asyncio.Future[None] | None = None
 
 
 class Waiters:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
         self._watches: dict[tuple[str, bytes, bytes], _Watch] = {}
         self._tasks = Tasks()
+        self.count = 0
 
     def poke(self, claim: Claim) -> None:
         if self._watches and (watch := self._watches.get(_name(claim))):
-            wake(watch.nap)
+            wake(watch.poked)
 
-    async def wait(self, call: Call, claim: Claim, seconds: float) -> Found | None:
-        """What the record has become, or None if the time is up or the client has left."""
+    async def wait(self, claim: Claim, client: Client, *, seconds: float, free: tuple[Verdict, ...]) -> Found | None:
+        """What the record has become, or None if the time is up or the client has left.
+
+        Only one waiter at a time hears of a verdict in `free`, since only one can win the key.
+        """
         watch = self._watches.get(_name(claim))
         if watch is None:
-            watch = self._watches[_name(claim)] = _Watch()
-            self._tasks.spawn(self._poll(watch, claim))
+            watch = self._watches[_name(claim)] = _Watch(free)
+            # With a token of its own: a waiter's would look like the owner's once that waiter has won the key.
+            self._tasks.spawn(self._poll(watch, msgspec.structs.replace(claim, token=new_token())))
         loop = asyncio.get_running_loop()
         waiter: Waiter = loop.create_future()
         watch.waiters[waiter] = None
         timer = loop.call_later(seconds, _tell, waiter, None)
-        call.client.on_leave = lambda: _tell(waiter, None)
-        self._ledger.metrics.waiting += 1
+        client.on_leave = lambda: _tell(waiter, None)
+        self.count += 1
         try:
             result = await waiter
         finally:
-            self._ledger.metrics.waiting -= 1
-            call.client.on_leave = None
+            self.count -= 1
+            client.on_leave = None
             timer.cancel()
             watch.waiters.pop(waiter, None)
         if isinstance(result, StoreUnavailable):
@@ -58,12 +67,12 @@ class Waiters:
     async def _poll(self, watch: _Watch, claim: Claim) -> None:
         loop = asyncio.get_running_loop()
         pause = _FIRST_POLL
-        watch.nap = loop.create_future()
+        watch.poked = loop.create_future()
         try:
             while watch.waiters:
-                await asyncio.wait([watch.nap], timeout=pause)
+                await asyncio.wait([watch.poked], timeout=pause)
                 pause = min(pause * 1.5, _LAST_POLL)
-                watch.nap = loop.create_future()  # before the peek, so that a poke during it counts
+                watch.poked = loop.create_future()  # before the peek, so that a poke during it counts
                 await self._peek(watch, claim)
         finally:
             del self._watches[_name(claim)]
@@ -72,14 +81,14 @@ class Waiters:
         told = list(watch.waiters)  # one who comes during the peek has seen a later state than it may show
         result: Found | StoreUnavailable
         try:
-            result = await self._ledger.run("peek", self._ledger.store.peek(claim))
+            result = await self._storage.run("peek", self._storage.store.peek(claim))
         except StoreUnavailable as error:
             result = error
         else:
             if result.verdict is Verdict.BUSY:
                 return
-            if result.verdict is Verdict.CLAIMED:
-                told = [waiter for waiter in told if not waiter.done()][:1]  # only one can win it
+            if result.verdict in watch.free:
+                told = [waiter for waiter in told if not waiter.done()][:1]
         for count, waiter in enumerate(told, 1):
             watch.waiters.pop(waiter, None)
             _tell(waiter, result)

@@ -1,169 +1,127 @@
-"""The ASGI app: match a route, then pass the request through or protect it. Every request ends in one log line."""
+"""The ASGI app: match a route, admit the request, then pass it through or protect it. Each ends in one log line."""
 
 import asyncio
 import logging
-from random import Random
+from random import getrandbits
 from time import monotonic
 
 from gateway.config.routing import DEFAULT_ROUTE
-from gateway.core.identity import identify
+from gateway.core import answers
+from gateway.core.admission import Pass, Refuse, admit_head
 from gateway.core.problems import Problem
 from gateway.core.request import parse_request
-from gateway.core.rules import Rules
-from gateway.engine import answers
-from gateway.engine.call import Call, Message, Receive, Send
+from gateway.engine.claims import NoStore
 from gateway.engine.engine import Engine
+from gateway.engine.sink import ResponseSink
+from gateway.http.asgi import EXTENSION, Client, Receive, Scope, Send
 from gateway.proxy.hashing import Hasher
+from gateway.proxy.identifying import Unidentified
 from gateway.proxy.observing import observe
-from gateway.proxy.passing import pass_through
-from gateway.proxy.table import Route, Table
+from gateway.proxy.passing import Forwarding
+from gateway.proxy.routes import RouteTable
+from gateway.proxy.standard import StandardClient
 from gateway.proxy.upload import ClientLeft, Upload
-from gateway.store.contract import Claim, observed
+from gateway.store.contract import StoreUnavailable
 from gateway.telemetry.log import Log
+from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.trace import Trace
-
-_MAX_REQUEST_ID = 200
 
 logger = logging.getLogger(__name__)
 
 
+def _new_request_id() -> str:
+    return getrandbits(80).to_bytes(10).hex()
+
+
 class Proxy:
-    def __init__(self, table: Table, engine: Engine, hasher: Hasher, log: Log, max_in_flight: int) -> None:
-        self.table = table
+    def __init__(
+        self, routes: RouteTable, *, engine: Engine, hasher: Hasher, log: Log, metrics: Metrics, max_in_flight: int
+    ) -> None:
+        self.routes = routes
+        self.in_flight = 0
         self._engine = engine
         self._hasher = hasher
         self._log = log
-        self._metrics = engine.ledger.metrics
+        self._metrics = metrics
         self._max_in_flight = max_in_flight
-        self._random = Random()
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        call = Call(scope, send, DEFAULT_ROUTE, self._random.randbytes(10).hex(), self._report)
-        metrics = self._metrics
-        metrics.in_flight += 1
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not (extension := (scope.get("extensions") or {}).get(EXTENSION)):
+            await self._without_extension(scope, receive, send)
+            return
+        client: Client = extension["client"]
+        request_id = _new_request_id()
+        trace = Trace(DEFAULT_ROUTE, request_id, self._report)
+        trace.method = client.head.method
+        sink = ResponseSink(send, client, trace)
+        sink.request_id = request_id
+        self.in_flight += 1
         try:
-            route = self._match(call, scope)
-            if metrics.in_flight > self._max_in_flight:
+            routes = self.routes
+            address = scope.get("client")
+            peer = routes.peer(address[0] if address else "", scope.get("scheme", "http"))
+            request = parse_request(client.head, peer, request_id)
+            route = routes.match(request.host, request.segments)
+            rules = route.rules
+            sink.request_id = trace.request_id = request.id
+            trace.path, trace.route = request.path, rules.route
+            if self.in_flight > self._max_in_flight:
                 raise answers.overloaded("has too many requests in flight")
-            upload = Upload(call, receive)
-            if not route.rules.protects(call.method) or call.client.websocket:
-                await pass_through(call, upload)
-            elif route.rules.mode == "observe":
-                await self._observe(call, route, upload)
-            elif not await self._protect(call, route, upload):
-                await pass_through(call, upload)
+
+            upload = Upload(request, receive, whole=client.small_body(receive), trace=trace)
+            step = admit_head(rules, request)
+            if not isinstance(step, Pass):
+                unidentified = Unidentified(request, route, upload=upload, hasher=self._hasher, trace=trace)
+                if rules.mode == "observe":
+                    await observe(self._engine, unidentified, step, sink=sink, trace=trace)
+                    return
+                if isinstance(step, Refuse):
+                    raise step.problem
+                if keyed := await unidentified.identify(step):
+                    try:
+                        await self._engine.protect(keyed, sink, trace)
+                        return
+                    except NoStore:
+                        if not rules.forward_on_store_error:
+                            raise answers.store_unavailable() from None
+            await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run()
         except Problem as problem:
-            await call.refuse(problem)
-            _drop_frames(problem)
+            await sink.refuse(problem.detached())
+        except StoreUnavailable as error:
+            error.__traceback__ = None  # its frames hold the request's body
+            await sink.refuse(answers.store_unavailable())
         except ClientLeft:
-            pass
+            if client.failure:
+                await sink.refuse(client.failure)
         except asyncio.CancelledError:
-            await call.refuse(_interrupted(call))
+            if not sink.started:  # whatever sends a request also answers for it, so this one was not sent
+                await sink.refuse(answers.stopping())
             raise
         except Exception:
             logger.exception("A request failed inside the gateway")
-            await call.refuse(Problem("internal_error", "The gateway failed. Give the operator this request id."))
+            await sink.refuse(Problem("internal_error", "The gateway failed. Give the operator this request id."))
         finally:
-            metrics.in_flight -= 1
-            call.finish()
+            self.in_flight -= 1
+            trace.finish()
 
-    def _match(self, call: Call, scope: Message) -> Route:
-        client, table = call.client, self.table
-        if client.refusal:
-            raise client.refusal
-        trusted = table.trusts(scope["client"][0])
-        request = call.request = parse_request(
-            call.method, client.target, scope["http_version"], scope["headers"], trusted
-        )
-        if given := request.fields.get(b"x-request-id"):
-            call.request_id = given[0][:_MAX_REQUEST_ID].decode("latin-1")
-        route = table.match(request.host, request.segments)
-        call.path, call.rules, call.origin, call.route = request.path, route.rules, route.origin, route.rules.route
-        return route
-
-    async def _protect(self, call: Call, route: Route, upload: Upload) -> bool:
-        """False if the request is to pass through instead."""
-        # What the head alone decides is decided before the client uploads anything.
-        parts = _key_in_head(call)
-        if parts is None:
-            return False
-        caller = await _caller(call, route) if parts else None
-        await upload.read_all(route.rules.max_request_size)
-        claim = await self._claim(call, route, upload, parts, caller, self._engine.namespace)
-        return claim is not None and await self._engine.protect(call, claim, upload.spool)
-
-    async def _observe(self, call: Call, route: Route, upload: Upload) -> None:
+    async def _without_extension(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = StandardClient(scope, receive, send)
         try:
-            parts = _key_in_head(call)
-            if parts is not None:
-                await upload.read_all(route.rules.max_request_size)
-        except Problem as problem:
-            if problem.code in ("request_timeout", "bad_request"):
-                raise  # there is no whole request to forward
-            await pass_through(call, upload)
-            call.outcome = "would_reject"
-            return
-        if parts is not None:
-            namespace = observed(self._engine.namespace)
-            await observe(self._engine, call, upload, lambda: self._claim(call, route, upload, parts, None, namespace))
-        else:
-            await pass_through(call, upload)
+            await self({**scope, "extensions": {EXTENSION: {"client": client}}}, client.receive, client.send)
+        finally:
+            client.close()
+        client.raise_if_cut()
 
-    async def _claim(
-        self, call: Call, route: Route, upload: Upload, parts: list[str], caller: object, namespace: str
-    ) -> Claim | None:
-        """`caller` is None if it has not been worked out yet."""
-        sameness, body = route.rules.sameness, upload.spool
-        if body.file:
-            identity = await self._hasher.identify(sameness, call.request, body, parts)
-        else:
-            identity = identify(sameness, call.request, bytes(body.data), parts)
-        if identity is None:
-            _refuse_if_key_required(route.rules)
-            return None
-        call.key = identity.key
-        if caller is None:
-            caller = await _caller(call, route)
-        return self._engine.claim_for(call, identity, caller, namespace)
+    async def refuse(self, problem: Problem, client: Client, send: Send) -> None:
+        """Answers, counts and logs a request that our server could not read."""
+        request_id = _new_request_id()
+        trace = Trace(DEFAULT_ROUTE, request_id, self._report)
+        sink = ResponseSink(send, client, trace)
+        sink.request_id = request_id
+        await sink.refuse(problem)
+        trace.finish()
 
     def _report(self, trace: Trace) -> None:
         seconds = monotonic() - trace.started
         self._metrics.count(trace, seconds)
         self._log.access(trace, seconds)
-
-
-async def _caller(call: Call, route: Route) -> object:
-    if route.verifier:
-        return await route.verifier.identify(call.request)
-    return route.rules.caller.identify(call.request, route.rules.sameness.key.headers)
-
-
-def _key_in_head(call: Call) -> list[str] | None:
-    """The key's parts: empty if only the body can tell, and None if the request has no key."""
-    key = call.rules.sameness.key
-    parts = [] if key.needs_body else key.find(call.request, None)
-    if parts is None:
-        _refuse_if_key_required(call.rules)
-    return parts
-
-
-def _refuse_if_key_required(rules: Rules) -> None:
-    if rules.require_key:
-        raise Problem(
-            "key_missing",
-            f"This route needs an idempotency key ({rules.sameness.key}). Nothing was run. "
-            "Send a unique key, such as a UUID, and the same one with each retry.",
-        )
-
-
-def _drop_frames(error: BaseException | None) -> None:
-    """An error that a frame still names would keep the request's body until the next collection."""
-    while error:
-        error.__traceback__, error = None, error.__context__
-
-
-def _interrupted(call: Call) -> Problem:
-    """The drain has run out. A retry with a key learns from its record what became of it."""
-    if call.key is None:
-        return answers.unprotected("outcome_unknown", call.method)
-    return answers.unknown(call.rules) if call.upstream else answers.overloaded("is stopping")

@@ -1,4 +1,4 @@
-"""Identifies large bodies in a helper process: parsing 30 MiB of JSON holds the GIL for a second."""
+"""Examines large bodies in a helper process: parsing 30 MiB of JSON holds the GIL for a second."""
 
 import asyncio
 import mmap
@@ -12,9 +12,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
 from gateway.aio.spool import Spool
-from gateway.core.identity import Identity, Sameness, identify
+from gateway.core.admission import Admission, Refuse, admit_body
 from gateway.core.problems import Problem
 from gateway.core.request import Request
+from gateway.core.rules import Rules
 
 
 class Hasher:
@@ -24,10 +25,10 @@ class Hasher:
         self._thread = ThreadPoolExecutor(1, "hasher")
         self._helper: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    async def identify(self, rule: Sameness, request: Request, body: Spool, parts: list[str] | None) -> Identity | None:
-        return await asyncio.wrap_future(self._thread.submit(self._ask, body, (rule, request, parts)))
+    async def admit(self, rules: Rules, request: Request, body: Spool, *, key: list[str] | None) -> Admission:
+        return await asyncio.wrap_future(self._thread.submit(self._ask, body, (rules, request, key)))
 
-    def _ask(self, body: Spool, question: object) -> Identity | None:
+    def _ask(self, body: Spool, question: object) -> Admission:
         assert body.file
         try:
             if self._helper is None or self._helper[0].poll() is not None:
@@ -36,15 +37,13 @@ class Hasher:
             process, pipe = self._helper
             pipe.send(question)
             send_handle(pipe, body.file.fileno(), process.pid)
-            answer: Identity | Problem | None = pipe.recv()
+            admission: Admission = pipe.recv()
         except (OSError, EOFError):
             self._stop()
-            raise Problem(
-                "overloaded", "The gateway could not examine this large body. Nothing was run; retry."
-            ) from None
-        if isinstance(answer, Problem):
-            raise answer
-        return answer
+            return Refuse(
+                Problem("overloaded", "The gateway could not examine this large body. Nothing was run; retry.")
+            )
+        return admission
 
     def _stop(self) -> None:
         if self._helper:
@@ -73,14 +72,11 @@ def _serve(pipe: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     try:
         while True:
-            rule, request, parts = pipe.recv()
+            rules, request, key = pipe.recv()
             descriptor = recv_handle(pipe)
             with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as body:
                 os.close(descriptor)
-                try:
-                    pipe.send(identify(rule, request, body, parts))
-                except Problem as problem:
-                    pipe.send(problem)
+                pipe.send(admit_body(rules, request, body, key=key))
     except (EOFError, ConnectionError):
         pass
 

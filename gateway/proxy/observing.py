@@ -1,72 +1,78 @@
 """`mode: observe`: forwards everything, and counts what `enforce` would have done."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
 from time import monotonic
-from typing import Any
 
+from gateway.core.admission import ReadBody, Refuse
+from gateway.core.life import Outcome, Verdict, outcome_of
 from gateway.core.problems import Problem
-from gateway.core.states import Verdict
-from gateway.engine.call import Call
 from gateway.engine.engine import Engine
 from gateway.engine.leases import Lease
-from gateway.proxy.passing import pass_through
-from gateway.proxy.upload import Upload
-from gateway.store.contract import Claim, StoreUnavailable
-from gateway.upstream.errors import NotSent
-from gateway.upstream.reply import Reply
+from gateway.engine.recording import Recording
+from gateway.engine.sink import ResponseSink
+from gateway.proxy.identifying import Unidentified
+from gateway.proxy.passing import Forwarding
+from gateway.proxy.upload import ClientLeft
+from gateway.store.contract import StoreUnavailable
+from gateway.telemetry.trace import Trace
 
-MakeClaim = Callable[[], Coroutine[Any, Any, Claim | None]]
 
+async def observe(
+    engine: Engine, unidentified: Unidentified, step: Refuse | ReadBody, *, sink: ResponseSink, trace: Trace
+) -> None:
+    request, rules = unidentified.request, unidentified.route.rules
+    forwarding = Forwarding(request, unidentified.route, upload=unidentified.upload, sink=sink, trace=trace)
+    if isinstance(step, Refuse) or not await _read(unidentified):
+        await forwarding.run()
+        trace.outcome = "would_reject"
+        return
 
-async def observe(engine: Engine, call: Call, upload: Upload, make_claim: MakeClaim) -> None:
-    """The claim runs beside the request, so that neither a slow store nor a slow JWKS holds it up."""
-    judging = asyncio.create_task(_judge(engine, call, make_claim))
-    replies: list[Reply] = []
-    cut = False
+    # The claim runs beside the request, so that neither a slow store nor a slow JWKS holds it up.
+    judging = asyncio.create_task(_judge(engine, unidentified, step, trace=trace))
+    exchange, failed = forwarding.exchange, False
     try:
-        await pass_through(call, upload, replies)
+        await forwarding.run(hear_head=True)
+    except ClientLeft:
+        pass
     except Problem as problem:
-        cut = problem.code == "outcome_unknown"
-        await call.refuse(problem)
+        failed = True
+        await sink.refuse(problem.detached())
     finally:
         answered = monotonic()
         outcome, lease = await judging
-        if call.outcome == "passed":
-            call.outcome = outcome
-        call.waited += monotonic() - answered
+        if exchange.status and not failed:
+            trace.outcome = outcome
+        trace.waited += monotonic() - answered
         if lease:
-            engine.keeper.retries.spawn(_settle(engine, call, lease, replies[0] if replies else None, cut))
+            says: Outcome | None = None if forwarding.cut else Outcome.ACTED  # a timeout too: `enforce` listens on
+            if rules.release_on.matches(request, exchange.status, exchange.headers):
+                says = Outcome.NOT_ACTED
+            engine.writes.settle_later(lease, outcome_of(exchange.delivery, says), Recording(exchange.status, [], None))
 
 
-async def _judge(engine: Engine, call: Call, make_claim: MakeClaim) -> tuple[str, Lease | None]:
+async def _read(unidentified: Unidentified) -> bool:
     try:
-        claim = await make_claim()
-        found = await engine.claim(call, claim) if claim else None
-    except Problem:
+        await unidentified.read()
+    except Problem as problem:
+        problem.detached()
+        return False
+    return True
+
+
+async def _judge(
+    engine: Engine, unidentified: Unidentified, step: ReadBody, *, trace: Trace
+) -> tuple[str, Lease | None]:
+    try:
+        keyed = await unidentified.examine(step)
+        if keyed is None:
+            return "passed", None
+        found = await engine.claims.take(keyed, engine.observed_claim(keyed), trace)
+    except Problem as problem:
+        problem.detached()
         return "would_reject", None
     except StoreUnavailable:
-        found = None
-    if found is None:
         return "passed", None
     if isinstance(found, Lease):
         return "would_execute", found
-    waits = found.verdict is Verdict.BUSY and call.rules.wait > 0
+    waits = found.verdict is Verdict.BUSY and keyed.rules.wait > 0
     return "would_replay" if waits or found.verdict is Verdict.COMPLETED else "would_reject", None
-
-
-async def _settle(engine: Engine, call: Call, lease: Lease, reply: Reply | None, cut: bool) -> None:
-    keeper, rules = engine.keeper, call.rules
-    if (
-        reply is None
-        or isinstance(reply.error, NotSent)
-        or rules.release_on.matches(call.request, reply.status, reply.headers)
-    ):
-        await keeper.release(lease)
-    elif cut:
-        await keeper.abandon(lease)
-    else:  # a timeout too: `enforce` would have listened on
-        ttl = int(rules.ttl * 1000)
-        await keeper.settle(
-            lease, "complete", lambda: engine.ledger.store.complete(lease.claim, reply.status, b"", ttl)
-        )

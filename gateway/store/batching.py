@@ -1,13 +1,16 @@
-"""Store calls queue up and go out together, so that many share a round trip, an fsync or a WAIT."""
+"""Store calls queue up and go out together, so that many share a system call, an fsync or a WAIT."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterable
+from math import inf
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from gateway.aio.alarm import Alarm
 from gateway.store.contract import StoreUnavailable
 
 Op = TypeVar("Op")
@@ -16,11 +19,11 @@ Op = TypeVar("Op")
 CLOSING = 0.5
 
 
-class Call(msgspec.Struct, Generic[Op]):
+class StoreCall(msgspec.Struct, Generic[Op]):
     op: Op
     future: asyncio.Future[Any]
     deadline: float
-    sent: bool = False
+    sent_at: float | None = None  # None while the store can't have it
 
     def answer(self, result: Any) -> None:
         if self.future.done():
@@ -31,62 +34,56 @@ class Call(msgspec.Struct, Generic[Op]):
             self.future.set_result(result)
 
 
+def fail(calls: Iterable[StoreCall[Op]], reason: str) -> None:
+    for call in calls:
+        call.answer(StoreUnavailable(reason, maybe_applied=call.sent_at is not None))
+
+
 class Batcher(ABC, Generic[Op]):
-    """One batch is in flight at a time. Every call is answered within `timeout` of its start."""
+    """Every call has `timeout` seconds from its own start, whatever becomes of the calls around it."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._queue: list[Call[Op]] = []
-        self._pump: asyncio.Task[None] | None = None
-        self._create_future: Callable[[], asyncio.Future[Any]] = asyncio.get_running_loop().create_future
+        self._loop = asyncio.get_running_loop()
+        self._queue: list[StoreCall[Op]] = []  # not sent yet
+        self._unanswered: deque[StoreCall[Op]] = deque()  # in the order of their deadlines
+        self._alarm = Alarm(self._expire)
 
     @abstractmethod
-    async def _execute(self, batch: list[Call[Op]]) -> None:
-        """Sets `sent` on calls that leave, and answers them. Unanswered calls go out with the next batch."""
+    def _dispatch(self) -> None:
+        """Runs soon after the queue gets its first call. It must see to it that the queue is taken."""
 
     def submit(self, op: Op) -> asyncio.Future[Any]:
-        future = self._create_future()
-        self._queue.append(Call(op, future, monotonic() + self.timeout))
-        if self._pump is None:
-            self._pump = asyncio.create_task(self._run())
-        return future
+        call = StoreCall(op, self._loop.create_future(), monotonic() + self.timeout)
+        if not self._queue:
+            self._loop.call_soon(self._dispatch)
+        self._queue.append(call)
+        self._unanswered.append(call)
+        if self._alarm.due == inf:
+            self._alarm.set(call.deadline)
+        return call.future
 
-    async def _run(self) -> None:
-        try:
-            while self._queue:
-                batch, self._queue = self._queue, []
-                await self._attempt(batch)
-                self._queue[:0] = [call for call in batch if not call.future.done()]
-                # Those just answered may have a next call, which can then share this batch.
-                await asyncio.sleep(0)
-        finally:
-            self._pump = None
+    def _take(self) -> list[StoreCall[Op]]:
+        batch, self._queue = [call for call in self._queue if not call.future.done()], []
+        return batch
 
-    async def _attempt(self, batch: list[Call[Op]]) -> None:
-        now = monotonic()
-        if batch[0].deadline <= now:
-            self._fail([call for call in batch if call.deadline <= now], self._late())
-            batch = [call for call in batch if call.deadline > now]
-            if not batch:
-                return
-        try:
-            async with asyncio.timeout(batch[0].deadline - now):
-                await self._execute(batch)
-        except TimeoutError:
-            self._fail(batch, self._late())
-        except Exception as error:
-            self._fail(batch, str(error))
+    def _forget_answered(self) -> None:
+        unanswered = self._unanswered
+        while unanswered and unanswered[0].future.done():
+            unanswered.popleft()
 
-    def _late(self) -> str:
+    def _why_late(self) -> str:
         return f"no answer within {self.timeout:g}s"
 
-    @staticmethod
-    def _fail(calls: list[Call[Op]], reason: str) -> None:
-        for call in calls:
-            call.answer(StoreUnavailable(reason, maybe_applied=call.sent))
+    def _expire(self) -> None:
+        unanswered, now = self._unanswered, monotonic()
+        while unanswered and (unanswered[0].deadline <= now or unanswered[0].future.done()):
+            fail([unanswered.popleft()], self._why_late())
+        if unanswered:
+            self._alarm.set(unanswered[0].deadline)
 
     async def _stop(self) -> None:
-        if pump := self._pump:
-            await asyncio.wait([pump], timeout=CLOSING)
-            pump.cancel()
-            await asyncio.wait([pump])
+        if waiting := [call.future for call in self._unanswered if not call.future.done()]:
+            await asyncio.wait(waiting, timeout=CLOSING)
+        self._alarm.close()
+        fail(self._unanswered, "the store was closed")

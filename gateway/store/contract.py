@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.states import State, Verdict
+from gateway.core.life import Claim, Ref, State, Verdict
 
 FORMAT_VERSION = 1
 # A claim brings back a response up to this size. Larger ones are loaded a few at a time.
@@ -48,35 +48,20 @@ class StoreRefused(StoreUnavailable):
         super().__init__(reason, maybe_applied=False)
 
 
-class Ref(msgspec.Struct, frozen=True, gc=False):
-    namespace: str
-    key: bytes  # the key's digest
-    id: bytes  # which of that key's records
-
-
-class Claim(msgspec.Struct, gc=False):
-    ref: Ref
-    fingerprint: bytes
-    rule: bytes  # the digest of the caller rule
-    stated: bool  # other callers under the same rule are independent
-    token: bytes
-    lease: int
-    unknown_ttl: int
-    take_over: bool  # an unknown record of the same caller and request
-    meta: bytes
-
-
-class Found(msgspec.Struct, gc=False):
+class Found(msgspec.Struct, frozen=True, gc=False):
     verdict: Verdict
-    # The rest is for COMPLETED only.
+    # The rest is of the caller's own record, if that is completed or unknown.
+    token: bytes = b""
+    since: float = 0
+    meta: bytes = b""
     payload: bytes | None = None  # None if larger than INLINE
-    completed_at: float = 0
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     ref: Ref
     state: State
     fingerprint: bytes
+    rule: bytes
     token: bytes
     created: float
     since: float  # when it completed or became unknown; else when its lease or grace ends
@@ -85,8 +70,12 @@ class Record(NamedTuple):
     status: int
     meta: bytes
 
+    @property
+    def id(self) -> bytes:
+        return self.ref.id
 
-class Resolution(NamedTuple):
+
+class Completion(msgspec.Struct, frozen=True, gc=False):
     status: int
     payload: bytes
     ttl: int
@@ -115,14 +104,17 @@ class Store(ABC):
 
     @abstractmethod
     def renew(self, claim: Claim) -> Awaitable[bool]:
-        """This and the next three return whether the token owned the record."""
+        """This and the next four return whether the token owned the record."""
 
     @abstractmethod
-    def complete(self, claim: Claim, status: int, payload: bytes, ttl: int) -> Awaitable[bool]: ...
+    def complete(self, claim: Claim, completion: Completion) -> Awaitable[bool]: ...
 
     @abstractmethod
-    def release(self, claim: Claim, withdraw: bool = False) -> Awaitable[bool]:
-        """With `withdraw`, the claim is also refused if it lands after this."""
+    def release(self, claim: Claim) -> Awaitable[bool]: ...
+
+    @abstractmethod
+    def withdraw(self, claim: Claim) -> Awaitable[bool]:
+        """Settles a claim as not sent, and refuses it if it lands after this."""
 
     @abstractmethod
     def abandon(self, claim: Claim) -> Awaitable[bool]:
@@ -141,7 +133,7 @@ class Store(ABC):
         """Records in no order: at least those in `state`. Only completed ones cost a full scan."""
 
     @abstractmethod
-    async def overrule(self, record: Record, resolution: Resolution | None) -> bool:
+    async def overrule(self, record: Record, completion: Completion | None) -> bool:
         """Completes or removes a record, unless it is in flight or has changed since it was read."""
 
     @abstractmethod

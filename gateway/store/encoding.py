@@ -9,7 +9,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gateway.core.headers import Headers
-from gateway.store.contract import Ref, Unreadable
+from gateway.core.life import Ref
+from gateway.store.contract import Unreadable
 
 _PLAIN, _SEALED = b"\x00", b"\x01"
 _KEY_ID, _SALT = 4, 16

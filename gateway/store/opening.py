@@ -16,4 +16,4 @@ def make_store(settings: StoreSettings) -> Store:
     from gateway.store.redis.store import RedisStore
 
     min_replicas = None if settings.min_replicas == "auto" else int(settings.min_replicas)
-    return RedisStore(location, settings.timeout, settings.allow_volatile, min_replicas)
+    return RedisStore(location, settings.timeout, allow_volatile=settings.allow_volatile, min_replicas=min_replicas)

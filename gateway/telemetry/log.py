@@ -17,10 +17,10 @@ _MAX_PATH = 1024
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-class _Access(msgspec.Struct, gc=False):
+class _Access(msgspec.Struct, gc=False, kw_only=True):
     time: str
-    level: str
-    event: str
+    level: str = "info"
+    event: str = "request"
     request_id: str
     method: str
     path: str
@@ -48,15 +48,18 @@ def now() -> str:
 
 
 class Log(logging.Handler):
-    """Takes over the process's logging. Access lines go round it, which saves 30 µs a request."""
+    """Takes over the process's logging, or only the gateway's. Access lines go round it, which saves 30 µs each."""
 
-    def __init__(self, readable: bool | None = None) -> None:
+    def __init__(self, readable: bool | None = None, whole_process: bool = True) -> None:
         super().__init__()
         self._output = Output(_STDOUT)
         self._readable = os.isatty(_STDOUT) if readable is None else readable
-        logging.basicConfig(handlers=[self], level=logging.WARNING, force=True)
+        if whole_process:
+            logging.basicConfig(handlers=[self], level=logging.WARNING, force=True)
+            logging.captureWarnings(True)
+        else:
+            logging.getLogger("gateway").handlers, logging.getLogger("gateway").propagate = [self], False
         logging.getLogger("gateway").setLevel(logging.INFO)
-        logging.captureWarnings(True)
 
     def access(self, trace: Trace, seconds: float) -> None:
         path = trace.path[:_MAX_PATH].decode("latin-1")
@@ -69,11 +72,19 @@ class Log(logging.Handler):
             self._output.write(printable(line).encode())
         else:
             entry = _Access(
-                now(), "info", "request", trace.request_id, trace.method, path, trace.route, trace.key,
-                trace.outcome, trace.status,
-                seconds * 1e5 // 1 / 100, trace.upstream * 1e5 // 1 / 100,  # several times cheaper than round()
-                trace.store * 1e5 // 1 / 100, trace.waited * 1e5 // 1 / 100,
-            )  # fmt: skip
+                time=now(),
+                request_id=trace.request_id,
+                method=trace.method,
+                path=path,
+                route=trace.route,
+                key=trace.key,
+                outcome=trace.outcome,
+                status=trace.status,
+                duration_ms=seconds * 1e5 // 1 / 100,  # several times cheaper than round()
+                upstream_ms=trace.upstream * 1e5 // 1 / 100,
+                store_ms=trace.store * 1e5 // 1 / 100,
+                waited_ms=trace.waited * 1e5 // 1 / 100,
+            )
             self._output.write(_encode(entry))
 
     def emit(self, record: logging.LogRecord) -> None:

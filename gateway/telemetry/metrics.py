@@ -42,6 +42,7 @@ class Metrics:
         self.routes: dict[str, RouteCounts] = {}
         self.store = {operation: Histogram() for operation in STORE_OPERATIONS}
         self.store_errors = dict.fromkeys(STORE_OPERATIONS, 0)
+        # Copied in at each scrape from the parts that keep these numbers.
         self.in_flight = 0
         self.waiting = 0
         self.pending_writes = 0

@@ -108,6 +108,31 @@ def test_explain(file, arguments, lines):
     assert set(lines) <= {" ".join(line.split()) for line in result.stdout.splitlines()}, result.stderr
 
 
+def test_explain_gives_the_gateways_own_decision(launch):
+    routes = [
+        {"path": "/json", "key": "json:/id"},
+        {"path": "/strict", "key": "json:/id", "require_key": True, "caller": "header:X-User"},
+        {"path": "/user", "caller": "header:X-User"},
+        {"path": "/jwt", "caller": {"jwt": {"secret": "s" * 32}}},
+        {"path": "/off", "mode": "off"},
+    ]
+    gateway = launch(defaults={"max_request_size": 20}, routes=routes)
+    large = json.dumps({"padding": "x" * 20})
+    for path, key, body in [
+        ("/json", None, large), ("/json", None, "{}"), ("/json", None, '{"id": 1}'), ("/json", None, '{"id": []}'),
+        ("/strict", None, large), ("/strict", None, "{}"), ("/strict", None, '{"id": 1}'), ("/user", "k", large),
+        ("/user", None, large), ("/jwt", "k", "{}"), ("/off", "k", large), ("/other", "k", large),
+    ]:  # fmt: skip
+        before = gateway.outcomes()
+        gateway.post(path, key, body=body)
+        gateway.idle()
+        (outcome,) = (name for name, count in gateway.outcomes().items() if count != before.get(name))
+        header = ["-H", f"Idempotency-Key: {key}"] if key else []
+        said = oncegate("explain", "-c", gateway.config, "POST", path, "-d", body, *header).stdout
+        expected = {"passed": "passes through", "executed": "protected"}.get(outcome, f"refused: {outcome}")
+        assert re.search(f"^Result +{expected}", said, re.MULTILINE), (path, key, body, said)
+
+
 def test_text_is_printed_whatever_the_locale(tmp_path):
     (tmp_path / "c.yaml").write_bytes("upstream: http://a\nroutes: [{name: Zoë, path: /}]".encode())
     assert (

@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -79,6 +80,24 @@ def test_what_a_drain_cannot_finish_is_marked_unknown(launch, upstream, drain, i
         assert wire.answer().code == "outcome_unknown"
     assert gateway.popen.wait(30) == 0
     assert "unknown" in gateway.keys("show", "key-1").stdout
+
+
+def test_what_a_drain_cuts_before_it_is_sent_may_be_retried(launch, upstream, stack):
+    silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))  # it never answers a TLS handshake
+    routes = [{"path": "/connecting", "upstream": f"https://127.0.0.1:{silent.getsockname()[1]}"}]
+    gateway = launch(limits={"drain": "1s"}, routes=routes)
+    half = {"headers": {"Content-Length": 10}, "body": "half"}
+    wires = [
+        gateway.begin(key="uploading", **half),
+        gateway.begin(key=None, headers={"Content-Length": 10}),
+        gateway.begin("/connecting", key="connecting"),
+        gateway.begin("/connecting", key=None),
+    ]
+    wait_for(lambda: gateway.metric("in_flight") == len(wires))
+    gateway.signal(signal.SIGTERM)
+    answers = [stack.enter_context(wire).answer() for wire in wires]
+    assert [(answer.code, answer.header("X-Should-Retry")) for answer in answers] == [("overloaded", "true")] * 4
+    assert (gateway.popen.wait(30), upstream.count, gateway.keys("list", "--json").stdout) == (0, 0, "[]\n")
 
 
 def test_a_rolling_restart_under_load_leaves_no_unknown_key(launch, upstream, store):

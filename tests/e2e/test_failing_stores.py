@@ -2,6 +2,8 @@ import contextlib
 import resource
 import sqlite3
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
@@ -105,6 +107,27 @@ def test_a_claim_that_lands_after_its_release_does_not_stick(launch, upstream, r
     relay.let_go.set()
     assert relay.delivered.wait(30)
     assert (gateway.post(key="unlucky").status, upstream.count) == (201, 2)
+
+
+def test_a_slow_redis_still_serves(launch, upstream, relay):
+    gateway = launch(store={"url": f"redis://127.0.0.1:{relay.port}", "timeout": "3s"})
+    gateway.post(key="loads the scripts")
+    relay.delay = 1.8  # a call that had to wait for the one before it would be too late
+    with ThreadPoolExecutor(20) as pool:
+        pending = [pool.submit(gateway.post, key=key) for key in range(20) if not time.sleep(0.1)]
+    assert [answer.result().status for answer in pending] == [201] * 20
+    assert gateway.metric("store_errors_total") == 0
+
+
+def test_no_store_call_fails_before_its_own_deadline(launch, own_redis):
+    gateway = launch(store={"url": own_redis.url, "timeout": "1s"})
+    gateway.post(key="loads the scripts")
+    own_redis.freeze()
+    with ThreadPoolExecutor(15) as pool:
+        pending = [pool.submit(gateway.post, key=key) for key in range(15) if not time.sleep(0.1)]
+    assert {answer.result().code for answer in pending} == {"store_unavailable"}
+    wait_for(lambda: len(gateway.events("request")) == 16)
+    assert min(line["store_ms"] for line in gateway.events("request")[1:]) >= 999
 
 
 def test_on_store_error_forward(launch, upstream):

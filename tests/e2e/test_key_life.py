@@ -77,6 +77,30 @@ def test_after_a_release_one_waiter_runs_and_the_rest_replay(launch, upstream, s
     assert upstream.count == 2
 
 
+def test_waiters_share_one_watch_while_one_of_them_runs_the_released_key(launch, upstream, store):
+    second_may_end = threading.Event()
+
+    def busy_at_first(exchange):
+        (upstream.gate if upstream.count == 1 else second_may_end).wait(60)
+        exchange.respond(429 if upstream.count == 1 else 201)
+
+    def calls(operation):
+        return gateway.metric("store_duration_seconds_count", operation=operation)
+
+    upstream.handler = busy_at_first
+    gateway = launch(store=store)
+    with ThreadPoolExecutor(4) as pool:
+        pending = [pool.submit(gateway.post) for _ in range(4)]
+        wait_for(lambda: gateway.metric("waiting") == 3)
+        upstream.gate.set()
+        upstream.wait_for(2)
+        peeks = calls("peek")
+        wait_for(lambda: calls("peek") >= peeks + 6)
+        second_may_end.set()
+    assert sorted(answer.result().status for answer in pending) == [201, 201, 201, 429]
+    assert calls("claim") <= 6  # one each, the one that won, and at most one that raced it
+
+
 @pytest.mark.parametrize("wait", ["0s", "100ms"])
 def test_a_duplicate_that_cannot_wait_gets_409(launch, upstream, wait):
     gateway = launch(defaults={"wait": wait})
@@ -149,6 +173,23 @@ def test_on_unknown_retry_and_unknown_ttl(launch, upstream, store):
     assert gateway.post("/retry", key="a").status == 201
     wait_for(lambda: gateway.post("/brief", key="b").status == 201)
     assert upstream.count == 4
+
+
+def test_a_takeover_that_does_not_act_leaves_the_key_unknown(launch, upstream, store):
+    gateway = launch(store=store, defaults={"on_unknown": "retry"})
+
+    def record():
+        (only,) = gateway.admin("GET", "/keys/key-1").json["records"]
+        return only["state"], only["request_id"]
+
+    upstream.handler = lambda exchange: exchange.hang_up()
+    assert gateway.post(headers={"X-Request-Id": "first"}).code == "outcome_unknown"
+    upstream.stop()
+    assert (gateway.post().code, record()) == ("upstream_unreachable", ("unknown", "first"))
+    upstream.start().handler = lambda exchange: exchange.respond(429)
+    assert (gateway.post().status, record()) == (429, ("unknown", "first"))
+    upstream.handler = upstream.default
+    assert (gateway.post().status, record()[0]) == (201, "completed")
 
 
 def test_a_response_cut_half_way_cuts_the_client_and_is_unknown(launch, upstream, store):

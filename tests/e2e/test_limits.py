@@ -1,3 +1,5 @@
+import pytest
+
 from tests.harness.client import encode
 from tests.harness.processes import wait_for
 
@@ -60,9 +62,19 @@ def test_past_max_in_flight_the_answer_is_overloaded(launch, upstream):
     assert (gateway.post(key="c").status, upstream.count) == (201, 3)
 
 
-def test_a_waiter_that_leaves_frees_its_place(launch, upstream):
+@pytest.mark.parametrize(("size", "pipelined"), [(0, 0), (100_000, 0), (1_000_000, 0), (10, 2)])
+def test_a_waiter_that_leaves_frees_its_place(launch, upstream, size, pipelined):
     gateway = launch(defaults={"wait": "10m"})
-    with gateway.begin("/a?hold"):
-        with gateway.begin("/a?hold"):
+    with gateway.begin("/a?hold", body="x" * size):
+        upstream.wait_for(1)
+        with gateway.begin("/a?hold", body="x" * size) as wire:
             wait_for(lambda: gateway.metric("waiting") == 1)
-        wait_for(lambda: gateway.metric("waiting") == 0)
+            wire.send(encode("GET", "/next") * pipelined)
+        wait_for(lambda: gateway.metric("waiting") == 0, 10)
+
+
+def test_an_unprotected_upload_whose_client_leaves_frees_its_place(launch, upstream):
+    gateway = launch()
+    with gateway.begin("/a?hold", key=None, body="x" * 100_000):
+        wait_for(lambda: upstream.count and upstream.requests[0].body)
+    wait_for(lambda: gateway.outcomes() == {"client_closed": 1}, 10)

@@ -71,6 +71,18 @@ def test_jwks_is_cached_follows_a_rotation_and_bounds_its_fetches(launch, stack)
     assert gateway.post(headers=issuer.bearer()).is_replay_of(first)
 
 
+def test_a_reload_during_a_jwks_fetch_cancels_nothing(launch, stack):
+    issuer = stack.enter_context(Issuer())
+    issuer.handler = lambda exchange: issuer.gate.wait(30) and issuer.default(exchange)
+    gateway = launch(defaults={"caller": {"jwt": {"jwks_url": issuer.url}}})
+    with gateway.begin(headers=issuer.bearer()) as wire:
+        wait_for(lambda: gateway.metric("in_flight") == 1)
+        gateway.config.write_text(gateway.config.read_text().replace(issuer.url, f"{issuer.url}/moved"))
+        assert gateway.admin("POST", "/reload").status == 200
+        issuer.gate.set()
+        assert wire.answer().status == 201
+
+
 def test_an_unreachable_jwks_says_to_retry(launch):
     gateway = launch(defaults={"caller": {"jwt": {"jwks_url": f"http://127.0.0.1:{free_port()}/keys"}}})
     answer = gateway.post(headers=Issuer().bearer())

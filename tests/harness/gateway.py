@@ -21,6 +21,14 @@ def environment(extra=None):
     return {**inherited, "PYTHONPATH": "" if _INSTALLED else str(ROOT), **(extra or {})}
 
 
+def checkout(commit, folder):
+    """Unpacks the package as it was at `commit`, and gives the environment in which ONCEGATE runs it."""
+    archive = subprocess.run(["git", "archive", commit, "gateway"], cwd=ROOT, capture_output=True, check=True).stdout
+    (folder := folder / commit).mkdir(exist_ok=True)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return {"PYTHONPATH": str(folder)}
+
+
 def oncegate(*arguments, env=None, cwd=None, stdin=""):
     command = [*ONCEGATE, *map(str, arguments)]
     return subprocess.run(

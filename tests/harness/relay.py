@@ -1,8 +1,10 @@
-"""A TCP relay that can lose replies, or hold back requests until after their sender has given up."""
+"""A TCP relay that can lose or delay replies, or hold back requests until after their sender has given up."""
 
 import contextlib
+import queue
 import socket
 import threading
+import time
 
 from tests.harness.processes import free_port
 
@@ -12,6 +14,7 @@ class Relay:
         self.port = free_port()
         self.lose_reply_to = None  # bytes: the first request that holds them gets no reply
         self.hold = None  # bytes: the first request that holds them waits for `let_go`
+        self.delay = 0  # seconds that each reply is on its way
         self.let_go = threading.Event()
         self.delivered = threading.Event()  # the held request has been answered
         self._target_port = target_port
@@ -42,10 +45,19 @@ class Relay:
             far.shutdown(socket.SHUT_RDWR)
 
     def _carry_back(self, far, near, marks):
+        on_the_way = queue.SimpleQueue()
+        threading.Thread(target=self._deliver, args=[on_the_way, near], daemon=True).start()
         with contextlib.suppress(OSError):
             while (data := far.recv(1 << 20)) and "lose" not in marks:
                 if "held" in marks:
                     self.delivered.set()
+                on_the_way.put((time.monotonic() + self.delay, data))
+        on_the_way.put(None)
+
+    def _deliver(self, on_the_way, near):
+        with contextlib.suppress(OSError):
+            for due, data in iter(on_the_way.get, None):
+                time.sleep(max(due - time.monotonic(), 0))
                 near.sendall(data)
             near.shutdown(socket.SHUT_RDWR)
 

@@ -1,64 +1,8 @@
-import asyncio
-import os
-import time
-import uuid
-
 import pytest
 import trustme
 
-from gateway.config.schema import StoreSettings
-from gateway.core.digest import digest, key_digest
-from gateway.store.contract import Claim, Ref
-from gateway.store.opening import make_store
 from tests.harness.redis import ACL, ClusterGroup, SentinelGroup
-
-
-class Driver:
-    """A store with blocking methods, in a namespace of its own."""
-
-    def __init__(self, url):
-        self._runner = asyncio.Runner()
-        self.namespace = f"oncegate-{uuid.uuid4().hex}"
-
-        async def opened():
-            store = make_store(StoreSettings(url=url, timeout="10s"))
-            await store.open()
-            return store
-
-        self.store = self._runner.run(opened())
-
-    def run(self, make):
-        async def call():
-            return await make()
-
-        return self._runner.run(call())
-
-    def __getattr__(self, name):
-        return lambda *arguments: self.run(lambda: getattr(self.store, name)(*arguments))
-
-    def scan(self, state=None):
-        async def collect():
-            return [record async for record in self.store.scan(self.namespace, state)]
-
-        return self.run(collect)
-
-    def records(self, key="k"):
-        return self.find(self.namespace, key_digest(key))
-
-    def new(self, key="k", caller="ann", request="pay 5", rule="credentials", lease=60_000, **options):
-        return Claim(
-            Ref(self.namespace, key_digest(key), digest(key, rule, caller)), digest(key, request), digest(rule)[:8],
-            rule != "credentials", os.urandom(12), lease, options.get("unknown_ttl", 600_000),
-            options.get("take_over", False), f"{key} by {caller}".encode(),
-        )  # fmt: skip
-
-    def outlast(self, milliseconds):
-        """The stores read their own clocks, so only real time passes for them."""
-        time.sleep(milliseconds / 1000 + 0.02)
-
-    def shut(self):
-        self.close()
-        self._runner.close()
+from tests.harness.store import Driver
 
 
 @pytest.fixture(scope="session", params=["sqlite", "standalone", "sentinel", "cluster"])

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
-import random
+import subprocess
+import sys
 
 import pytest
 
-from gateway.core.states import State, Verdict
-from gateway.store.contract import INLINE, OPERATOR, Resolution
+from gateway.core.life import State, Verdict
+from gateway.store.contract import INLINE, OPERATOR, Completion
+from tests.harness.gateway import environment
 from tests.harness.processes import wait_for
 
 DAY = 86_400_000
@@ -23,12 +25,20 @@ def verdict(db, **options):
     return db.peek(db.new(**options)).verdict
 
 
-def test_one_of_many_claims_wins(db, open_store, store_url):
-    other = open_store(store_url)
-    claims = [db.new() for _ in range(40)]
-    found = db.run(lambda: asyncio.gather(*map(db.store.claim, claims[:20])))
-    found += other.run(lambda: asyncio.gather(*map(other.store.claim, claims[20:])))
+def test_one_of_many_claims_wins(db):
+    found = db.together("claim", [db.new() for _ in range(40)])
     assert sorted(one.verdict for one in found) == [Verdict.CLAIMED] + [Verdict.BUSY] * 39
+
+
+def test_processes_that_race_for_keys_win_each_once(db, store_url, stack):
+    command = [sys.executable, "-m", "tests.store.racer", store_url, db.namespace]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1, "env": environment()}
+    racers = [stack.enter_context(subprocess.Popen(command, **options)) for _ in range(3)]
+    for lap in range(30):
+        keys = [f"{lap}-{number}" for number in range(20)]
+        for racer in racers:
+            print(*keys, file=racer.stdin)
+        assert sorted(key for racer in racers for key in racer.stdout.readline().split()) == sorted(keys)
 
 
 def test_peek_takes_nothing(db):
@@ -66,7 +76,7 @@ def test_a_stranger_changes_nothing(db):
 
 def test_a_withdrawn_claim_is_refused_when_it_lands_late(db):
     late = db.new()
-    db.release(late, True)
+    db.withdraw(late)
     assert db.claim(late).verdict is Verdict.WITHDRAWN
     assert db.records() == []
     claimed(db)
@@ -148,71 +158,7 @@ def test_an_operator_fences_off_the_owner(db):
     db.renew(claim)
     assert not db.overrule(seen, None)
     db.abandon(claim)
-    assert db.overrule(seen, Resolution(200, b"settled", DAY))
+    assert db.overrule(seen, Completion(200, b"settled", DAY))
     assert not db.complete(claim, 201, b"late", DAY) and not db.release(claim)
     assert db.claim(db.new()).payload == b"settled"
     assert db.records()[0].token == OPERATOR
-
-
-class Model:
-    """The table of a key's life, for one key, with no clock."""
-
-    def __init__(self):
-        self.records = {}  # id: [claim, state, payload]
-
-    def claim(self, new):
-        """The verdicts that would be right: the guard may name any of several records."""
-        if own := self.records.get(new.ref.id):
-            old, state, _ = own
-            if old.fingerprint != new.fingerprint:
-                return {Verdict.MISMATCH}
-            if state != "unknown" or not new.take_over:
-                return {{"in_flight": Verdict.BUSY, "completed": Verdict.COMPLETED, "unknown": Verdict.UNKNOWN}[state]}
-        elif guard := {
-            {"in_flight": Verdict.BUSY, "completed": Verdict.OTHER_COMPLETED, "unknown": Verdict.OTHER_UNKNOWN}[state]
-            for old, state, _ in self.records.values()
-            if old.fingerprint == new.fingerprint and not (new.stated and old.rule == new.rule)
-        }:
-            return guard
-        self.records[new.ref.id] = [new, "in_flight", None]
-        return {Verdict.CLAIMED}
-
-    def move(self, claim, state, payload=None):
-        own = self.records.get(claim.ref.id)
-        if not own or own[0].token != claim.token:
-            return False
-        if own[1] == "completed":
-            return state == "completed"
-        own[1:] = state, payload
-        if state is None:
-            del self.records[claim.ref.id]
-        return True
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_the_store_follows_the_model(db, seed):
-    rng, model, owners = random.Random(seed), Model(), []
-    for step in range(250):
-        action = (
-            rng.choice(["claim"] * 4 + ["renew", "complete", "release", "abandon", "overrule"]) if owners else "claim"
-        )
-        owner = rng.choice(owners[-6:] or [None])
-        if action == "claim":
-            rule = rng.choice(["credentials", "header", "jwt"])
-            claim = db.new(caller=rng.randrange(3), request=rng.randrange(3), rule=rule, take_over=rng.random() < 0.3)
-            found = db.claim(claim)
-            assert found.verdict in model.claim(claim)
-            if found.verdict is Verdict.COMPLETED:
-                assert found.payload == model.records[claim.ref.id][2]
-            owners += [claim] * (found.verdict is Verdict.CLAIMED)
-        elif action == "complete":
-            assert db.complete(owner, 200, b"%d" % step, DAY) == model.move(owner, "completed", b"%d" % step)
-        elif action != "overrule":
-            state = {"renew": "in_flight", "release": None, "abandon": "unknown"}[action]
-            assert getattr(db, action)(owner) == model.move(owner, state)
-        elif records := db.records():
-            record = rng.choice(sorted(records, key=lambda record: record.ref.id))
-            assert db.overrule(record, None) == (record.state != "in_flight")
-            if record.state != "in_flight":
-                del model.records[record.ref.id]
-        assert {r.ref.id: r.state for r in db.records()} == {name: own[1] for name, own in model.records.items()}

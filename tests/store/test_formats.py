@@ -50,3 +50,13 @@ def test_format_1_opens_whole(launch, upstream, own_redis, tmp_path, kind):
     assert upstream.count == 0
     assert len(json.loads(gateway.keys("list", "--json").stdout)) == len(REQUESTS)
     assert gateway.post(key="new").status == 201
+
+
+def test_a_sqlite_file_is_migrated_only_once_the_older_gateway_has_closed_it(launch, upstream, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as older:
+        older.executescript((FOLDER / "sqlite.sql").read_text() + "PRAGMA journal_mode = WAL; SELECT * FROM records;")
+        gateway = launch(store={"url": "sqlite:///old.db"})
+        assert "an older Oncegate has it open" in gateway.events("store_down")[0]["message"]
+        assert gateway.post().code == "store_unavailable"
+        assert older.execute("SELECT count(seat) FROM records").fetchone() == (len(REQUESTS),)
+    assert (gateway.post().status, upstream.count) == (201, 1)

@@ -32,7 +32,7 @@ def test_every_error_code_has_its_row():
 def test_every_metric_outcome_and_event_is_described():
     names = [family.name + "_total" * (family.type == "counter") for family in Report(Metrics(), Health("")).collect()]
     source = "".join(file.read_text() for file in ROOT.glob("gateway/**/*.py"))
-    for name in (*names, *set(OUTCOMES) - set(KINDS), *re.findall(r'\bevent\(\s*"(\w+)"', source)):
+    for name in (*names, *set(OUTCOMES) - set(KINDS), *re.findall(r'\b(?:event|_log)\(\s*"(\w+)"', source)):
         assert f"`{name}`" in page("monitoring")
 
 

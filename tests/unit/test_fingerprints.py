@@ -7,9 +7,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from gateway.core import documents
 from gateway.core.identity import Sameness, identify
 from gateway.core.keys import KeyRule, parse_source
-from gateway.core.request import parse_request
+from gateway.core.request import Head, Peer, parse_request
 
 RULE = Sameness(KeyRule(((parse_source("header:Key"),),)), False, True, ())
 
@@ -23,7 +24,8 @@ values = st.recursive(
 def fingerprint(body, content_type="application/json", target=b"/"):
     headers = [(b"Host", b"a"), (b"Key", b"k"), (b"Content-Type", content_type.encode())]
     body = body.encode() if isinstance(body, str) else body
-    return identify(RULE, parse_request("POST", target, "1.1", headers, False), body, None).fingerprint
+    request = parse_request(Head(method="POST", target=target, headers=headers), Peer(b"", b"http", False), "id")
+    return identify(RULE, request, body).fingerprint
 
 
 def respell(value, rng):
@@ -51,6 +53,16 @@ def test_equal_json_agrees(value, seed):
 def test_different_json_never_agrees(some):
     texts = {json.dumps(value, sort_keys=True) for value in some}
     assert len({fingerprint(text) for text in texts}) == len(texts)
+
+
+@given(values, st.integers())
+def test_the_shortcut_agrees_with_the_long_way(value, seed):
+    text = respell(value, random.Random(seed))
+    for body in (text, f'{{"a":{text},"a":1}}', f"[{text},-0 ,{10**40},1.50]", f"[{text},{10**40},-1.50E+3]", "-0"):
+        if quick := documents.quick_canonical(body.encode()):
+            parsed, repeats = documents.parse(body.encode())
+            assert (quick, repeats) == (documents.canonical(parsed, ()), False)
+    assert documents.quick_canonical(b'{"b": 1.0, "a": "2026-01-01"}') == b'{"a":"2026-01-01","b":1.0}'
 
 
 def test_lookalikes_differ():

@@ -8,9 +8,9 @@ import pytest
 import uvloop
 
 from gateway.core.headers import HOP_BY_HOP
-from gateway.upstream import connection
-from gateway.upstream.errors import MaybeSent, NotSent
-from gateway.upstream.transport import Transport
+from gateway.http.client import connection
+from gateway.http.client.pool import Pool
+from gateway.http.client.transport import Transport
 from tests.harness.processes import free_port
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -68,7 +68,7 @@ def test_it_reads_what_httpx_reads(name):
         splits = [[data[:cut], data[cut:]] for cut in range(len(data))] + [[bytes([byte]) for byte in data]]
         for pieces in splits:
             async with serving(pieces) as port:
-                assert await fetch(Transport("127.0.0.1", port), port, method) == expected, pieces
+                assert await fetch(Transport(Pool("127.0.0.1", port)), port, method) == expected, pieces
 
     uvloop.run(compare())
 
@@ -84,16 +84,16 @@ def test_a_response_cut_anywhere_may_have_been_sent():
         ]  # fmt: skip
         for data in cut_short + broken:
             async with serving([data]) as port:
-                with pytest.raises(MaybeSent):
-                    await fetch(Transport("127.0.0.1", port), port)
+                with pytest.raises(httpx.ReadError):
+                    await fetch(Transport(Pool("127.0.0.1", port)), port)
 
     uvloop.run(check())
 
 
 def test_a_refused_connection_was_not_sent():
     port = free_port()
-    with pytest.raises(NotSent):
-        uvloop.run(fetch(Transport("127.0.0.1", port), port))
+    with pytest.raises(httpx.ConnectError):
+        uvloop.run(fetch(Transport(Pool("127.0.0.1", port)), port))
 
 
 def test_a_name_is_resolved_again_once_its_connections_are_old(upstream, monkeypatch):
@@ -101,7 +101,7 @@ def test_a_name_is_resolved_again_once_its_connections_are_old(upstream, monkeyp
         lookups, loop = [], asyncio.get_running_loop()
         resolve = loop.getaddrinfo
         loop.getaddrinfo = lambda host, *args, **options: lookups.append(host) or resolve(host, *args, **options)
-        transport = Transport("localhost", upstream.port, keep_alive=60)
+        transport = Transport(Pool("localhost", upstream.port, keep_alive=60))
         async with httpx.AsyncClient(transport=transport) as client:
             for _ in range(3):
                 await client.get(upstream.url)

@@ -1,121 +1,153 @@
-"""One connection to one Redis server, with calls pipelined in batches."""
+"""The calls to one Redis server, and the connection that carries them."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from typing import Any, cast
 
-import hiredis
 from redis.asyncio.connection import Connection, SSLConnection
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
+from gateway.aio.tasks import Tasks
 from gateway.config.store_url import Address, Login
-from gateway.store.batching import CLOSING, Batcher, Call
+from gateway.store.batching import CLOSING, Batcher, StoreCall, fail
 from gateway.store.contract import StoreRefused, StoreUnavailable
+from gateway.store.redis.pipeline import Op, Pipeline, Refusal, pack_command
 
-# A packed command, and which of its replies mean a write that replicas must confirm.
-Op = tuple[bytes, Callable[[Any], bool] | None]
-
-pack_command = cast(Callable[[tuple[bytes, ...]], bytes], hiredis.pack_command)  # its stub allows one argument only
-
-
-class Refusal(StoreUnavailable):
-    """Redis answered with an error."""
-
-    def __init__(self, error: ResponseError) -> None:
-        super().__init__(f"Redis answered {type(error).__name__}: {error}")
-        self.error = error
+# TCP, TLS, the login and the choice of database each take a round trip, on a link that may be slow.
+_CONNECT_TIMEOUTS = 3
 
 
 class Link(Batcher[Op]):
-    """Uses redis-py's connection directly: its clients retry by default, and WAIT counts one connection's writes."""
+    """redis-py only connects. Its clients retry by default, and WAIT counts one connection's writes."""
 
     def __init__(self, address: Address, login: Login, timeout: float) -> None:
         super().__init__(timeout)
         self.address = address
         self.where = f"{address[0]}:{address[1]}"
-        options: dict[str, Any] = {
-            "host": address[0], "port": address[1], "db": login.db, "username": login.username,
-            "password": login.password, "protocol": 2, "driver_info": None,
-            "socket_timeout": None, "socket_connect_timeout": None,  # each batch has a deadline instead
-        }  # fmt: skip
-        options.update(login.tls or {})
-        self._connection = Connection(**options) if login.tls is None else SSLConnection(**options)
-        self._ready = False
-        self._stale = False
+        self._login = login
+        self._pipeline: Pipeline | None = None
+        self._connecting = False
+        self._tasks = Tasks()
         self.refusal: StoreRefused | None = None  # why the last connection was given up, if for good
 
     async def command(self, *arguments: bytes) -> Any:
         return await self.submit((pack_command(arguments), None))
 
     def reconnect(self) -> None:
-        self._stale = True
+        if self._pipeline:
+            self._pipeline.retire()
 
     async def close(self) -> None:
         await self._stop()
-        self._fail(self._queue, "the connection was closed")
-        with contextlib.suppress(RedisError, OSError):
-            async with asyncio.timeout(CLOSING):  # TLS waits for the server's goodbye
-                await self._connection.disconnect()
+        await self._tasks.cancel()
 
-    async def _greet(self) -> None:
+    # For a link to a primary
+
+    async def _greet(self, pipeline: Pipeline) -> None:
         """Runs on each new connection, before any call."""
 
-    async def _confirm(self) -> bool:
+    def _needs_replicas(self) -> bool:
+        return False
+
+    async def _confirm(self, pipeline: Pipeline) -> bool:
         """Whether enough replicas have this connection's writes."""
         return True
 
-    async def _ask(self, *arguments: bytes) -> Any:
-        await self._connection.send_packed_command(pack_command(arguments), check_health=False)
-        return await self._connection.read_response()
+    # The calls
 
-    async def _execute(self, batch: list[Call[Op]]) -> None:
+    def _dispatch(self) -> None:
+        self._forget_answered()
+        if self._pipeline and self._pipeline.usable:
+            if batch := self._take():
+                self._pipeline.send(batch)
+        elif not self._connecting:
+            self._queue = self._take()
+            if self._queue:
+                self._connecting = True
+                self._tasks.spawn(self._run_connection())
+
+    def _on_reply(self, pipeline: Pipeline, call: StoreCall[Op], reply: Any) -> None:
+        wrote = call.op[1]
+        if wrote and self._needs_replicas() and wrote(reply):
+            pipeline.written.append((call, reply))
+            pipeline.changed.set()
+        else:
+            call.answer(reply)
+
+    def _why_late(self) -> str:
+        return f"Redis at {self.where} gave {super()._why_late()}"
+
+    # A connection's life
+
+    async def _run_connection(self) -> None:
+        connection = self._new_connection()
         try:
-            if not self._ready or self._stale or await self._gone():
-                await self._connect()
-            self._ready = False  # until every reply has been read
-            await self._exchange(batch)
-            self._ready = True
-        except (RedisError, OSError) as error:
-            raise StoreUnavailable(f"Redis at {self.where}: {error}") from error
-
-    async def _gone(self) -> bool:
-        try:
-            return bool(await self._connection.can_read())
-        except RedisError:
-            return True
-
-    async def _connect(self) -> None:
-        self._ready, self._stale, self.refusal = False, False, None
-        await self._connection.disconnect(nowait=True)
-        try:
-            await self._connection.connect()  # type: ignore[no-untyped-call]
-            await self._greet()
-        except (AuthenticationError, ResponseError) as error:
-            self.refusal = StoreRefused(f"Redis at {self.where} refused the gateway: {error}")
-            raise self.refusal from None
-        except StoreRefused as refusal:
-            self.refusal = refusal
-            raise
-
-    async def _exchange(self, batch: list[Call[Op]]) -> None:
-        connection = self._connection
-        for call in batch:
-            call.sent = True
-        await connection.send_packed_command(b"".join([call.op[0] for call in batch]), check_health=False)
-        written = []
-        for call in batch:
             try:
-                reply = await connection.read_response()
-            except ResponseError as error:
-                call.answer(Refusal(error))
-                continue
-            wrote = call.op[1]
-            if wrote and wrote(reply):
-                written.append((call, reply))
-            else:
-                call.answer(reply)
-        if written:
-            confirmed = await self._confirm()
+                self._pipeline = pipeline = await self._open(connection)
+            except TimeoutError:
+                return  # calls that still have time get a new connection
+            except (StoreUnavailable, RedisError, OSError) as error:
+                self.refusal = _refusal(error, self.where)
+                fail(self._take(), str(self.refusal or f"Redis at {self.where}: {error}"))
+                return
+            finally:
+                self._connecting = False
+                self._loop.call_soon(self._dispatch)
+            await self._confirm_writes(pipeline)
+        finally:
+            await _disconnect(connection)
+
+    def _new_connection(self) -> Connection:
+        login = self._login
+        options: dict[str, Any] = {
+            "host": self.address[0],
+            "port": self.address[1],
+            "db": login.db,
+            "username": login.username,
+            "password": login.password,
+            "protocol": 2,
+            "driver_info": None,
+            "socket_timeout": None,
+            "socket_connect_timeout": None,
+            **(login.tls or {}),
+        }
+        return Connection(**options) if login.tls is None else SSLConnection(**options)
+
+    async def _open(self, connection: Connection) -> Pipeline:
+        self.refusal = None
+        async with asyncio.timeout(_CONNECT_TIMEOUTS * self.timeout):
+            await connection.connect()  # type: ignore[no-untyped-call]
+        assert connection._writer
+        pipeline = Pipeline(cast(asyncio.Transport, connection._writer.transport), self.timeout, self._on_reply)
+        await self._greet(pipeline)
+        return pipeline
+
+    async def _confirm_writes(self, pipeline: Pipeline) -> None:
+        """Until the connection closes. One WAIT covers all the writes that came before it."""
+        while not pipeline.closed:
+            await pipeline.changed.wait()
+            pipeline.changed.clear()
+            written, pipeline.written = pipeline.written, []
+            try:
+                confirmed = bool(written) and await self._confirm(pipeline)
+            except (StoreUnavailable, TimeoutError):
+                confirmed = False
             for call, reply in written:
                 call.answer(reply if confirmed else StoreUnavailable("too few replicas confirmed the write"))
+
+
+def _refusal(error: Exception, where: str) -> StoreRefused | None:
+    if isinstance(error, AuthenticationError | ResponseError | Refusal):
+        return StoreRefused(f"Redis at {where} refused the gateway: {error}")
+    return error if isinstance(error, StoreRefused) else None
+
+
+async def _disconnect(connection: Connection) -> None:
+    writer = connection._writer
+    try:
+        with contextlib.suppress(RedisError, OSError):
+            async with asyncio.timeout(CLOSING):  # TLS waits for the server's goodbye
+                await connection.disconnect()
+    finally:
+        if writer:
+            writer.transport.abort()

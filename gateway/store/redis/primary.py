@@ -8,6 +8,7 @@ from gateway.config.store_url import Address, Login
 from gateway.store.contract import StoreRefused, StoreUnavailable
 from gateway.store.redis import fitness
 from gateway.store.redis.link import Link
+from gateway.store.redis.pipeline import Pipeline
 
 # Of store.timeout. Replays queue behind a WAIT, and must still be answered in time.
 _WAIT_SHARE = 0.4
@@ -26,7 +27,7 @@ class Durability:
 
 
 class Primary(Link):
-    def __init__(self, address: Address, login: Login, timeout: float, durability: Durability, mode: str) -> None:
+    def __init__(self, address: Address, login: Login, *, timeout: float, durability: Durability, mode: str) -> None:
         super().__init__(address, login, timeout)
         self._durability = durability
         self._mode = mode
@@ -34,8 +35,8 @@ class Primary(Link):
         self._counted_at = 0.0
         self._short = False
 
-    async def _greet(self) -> None:
-        info = fitness.parse_info(await self._ask(b"INFO"))
+    async def _greet(self, pipeline: Pipeline) -> None:
+        info = fitness.parse_info(await pipeline.ask(b"INFO"))
         mode = info.get("redis_mode") or info.get("server_mode")
         if mode in ("cluster", "sentinel") and mode != self._mode:
             raise StoreRefused(f"Redis at {self.where} runs in {mode} mode: use a redis+{mode}:// URL")
@@ -52,18 +53,19 @@ class Primary(Link):
         self._counted_at = monotonic()
         return live
 
-    async def _confirm(self) -> bool:
+    def _needs_replicas(self) -> bool:
+        return self._durability.min_replicas > 0
+
+    async def _confirm(self, pipeline: Pipeline) -> bool:
         durability = self._durability
         least = durability.min_replicas
-        if not least:
-            return True
         if self._short or monotonic() - self._counted_at > _RECOUNT_EVERY:
-            live = self._count(fitness.parse_info(await self._ask(b"INFO", b"replication")))
+            live = self._count(fitness.parse_info(await pipeline.ask(b"INFO", b"replication")))
             if self._short and live < least:
                 return False  # at once, rather than after another WAIT
-        # With two replicas, the one that is not promoted goes on confirming a deposed primary's writes.
+        # With two replicas, the one that is not promoted goes on confirming the old primary's writes.
         wanted = max(least, self._replicas) if durability.still_primary else least
-        acks: int = await self._ask(b"WAIT", b"%d" % wanted, b"%d" % max(1, self.timeout * _WAIT_SHARE * 1000))
+        acks: int = await pipeline.ask(b"WAIT", b"%d" % wanted, b"%d" % max(1, self.timeout * _WAIT_SHARE * 1000))
         self._short = acks < least
         if least <= acks < wanted and durability.still_primary and await durability.still_primary(self.address):
             self._replicas = wanted = acks

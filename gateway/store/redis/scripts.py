@@ -4,8 +4,34 @@ import struct
 from hashlib import sha1
 from importlib.resources import files
 
-# version, phase, id, fingerprint, rule, token, created, deadline, unknown_ttl, lease, status, size of meta
+import msgspec
+
+
+class Header(msgspec.Struct, gc=False):
+    """The start of a record, as `HEADER` in lua/common.lua."""
+
+    version: int
+    phase: int
+    id: bytes
+    fingerprint: bytes
+    rule: bytes
+    token: bytes
+    created: float
+    deadline: float
+    unknown_ttl: float
+    lease: int
+    status: int
+    meta_size: int
+
+
 HEADER = struct.Struct(">BB16s16s8s12sdddIHH")
+
+
+def split_record(data: bytes) -> tuple[Header, bytes, bytes]:
+    """Its header, its description and its response."""
+    header = Header(*HEADER.unpack_from(data))
+    end = HEADER.size + header.meta_size
+    return header, data[HEADER.size : end], data[end:]
 
 
 def _source(name: str) -> bytes:

@@ -7,31 +7,29 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cache
 from typing import Any
 
-from redis.exceptions import AskError, ClusterDownError, NoScriptError, OutOfMemoryError, ReadOnlyError, TryAgainError
-
 from gateway.config.store_url import RedisUrl
-from gateway.core.states import LAPSED, RUNNING, State, Verdict, state_of
+from gateway.core.life import LAPSED, RUNNING, Change, Claim, Outcome, Ref, State, Verdict, change_for, state_of
 from gateway.store.contract import (
     FORMAT_VERSION,
     OPERATOR,
     WITHDRAWN_FOR,
     Census,
-    Claim,
+    Completion,
     Found,
     Record,
-    Ref,
-    Resolution,
     Store,
     Unreadable,
 )
 from gateway.store.redis import scripts
-from gateway.store.redis.link import Refusal, pack_command
+from gateway.store.redis.pipeline import Refusal, pack_command
 from gateway.store.redis.primary import Durability
-from gateway.store.redis.scripts import HEADER, Script
+from gateway.store.redis.scripts import HEADER, Script, split_record
 from gateway.store.redis.topology import BUCKETS, TOPOLOGIES
 
 _VERDICTS = [Found(verdict) for verdict in Verdict]
 _RECORD_NAME = re.compile(rb".*:\{([0-9a-f]{2})\}([0-9a-f]{30})(?::[0-9a-f]{32})?")
+_REDIRECTS = ("MOVED", "ASK", "READONLY")
+_NOT_APPLIED = (*_REDIRECTS, "TRYAGAIN", "CLUSTERDOWN", "OOM")
 _PAGE = b"1000"
 
 
@@ -49,7 +47,7 @@ def _buckets(namespace: str) -> list[bytes]:
 
 
 class RedisStore(Store):
-    def __init__(self, url: RedisUrl, timeout: float, allow_volatile: bool, min_replicas: int | None) -> None:
+    def __init__(self, url: RedisUrl, timeout: float, *, allow_volatile: bool, min_replicas: int | None) -> None:
         """`min_replicas` is None for auto."""
         least = int(url.mode != "standalone") if min_replicas is None else min_replicas
         self._topology = TOPOLOGIES[url.mode](url, timeout, Durability(allow_volatile, least, min_replicas is None))
@@ -81,18 +79,17 @@ class RedisStore(Store):
             try:
                 return await link.submit((pack_command(command + arguments), confirm))
             except Refusal as refusal:
-                error = refusal.error
-                if isinstance(error, NoScriptError):
+                code = refusal.code
+                if code == "NOSCRIPT":
                     command = (b"EVAL", script.source)
                     continue
-                if "UNREADABLE" in str(error) or "WRONGTYPE" in str(error):
+                if "UNREADABLE" in str(refusal) or "WRONGTYPE" in str(refusal):
                     raise Unreadable("a record is damaged, or from a newer Oncegate") from None
-                if isinstance(error, ReadOnlyError):
+                if code == "READONLY":
                     link.reconnect()  # its name may lead to the new primary by now
-                if isinstance(error, AskError | TryAgainError | ClusterDownError | ReadOnlyError | OutOfMemoryError):
-                    refusal.maybe_applied = False
-                # MOVED is a kind of AskError. An ASK is not followed: half of a key's records may have moved.
-                if isinstance(error, AskError | ReadOnlyError) and moves < 2:
+                refusal.maybe_applied = code not in _NOT_APPLIED
+                # An ASK is not followed to its target: half of a key's records may have moved.
+                if code in _REDIRECTS and moves < 2:
                     moves += 1
                     await topology.refresh()
                     if topology.links[ref.key[0]] is not link:
@@ -104,13 +101,19 @@ class RedisStore(Store):
             FORMAT_VERSION, RUNNING, claim.ref.id, claim.fingerprint, claim.rule, claim.token,
             0, 0, claim.unknown_ttl, claim.lease, 0, len(claim.meta),
         )  # fmt: skip
-        flags = b"t" * take + b"s" * claim.stated + b"o" * claim.take_over
-        reply = await self._eval(
-            scripts.CLAIM, claim.ref, record + claim.meta, flags, confirm=_claimed if take else None
-        )
+        flags = b"t" * take + b"s" * claim.stated
+        arguments = (record + claim.meta, flags, claim.takes_over or b"")
+        reply = await self._eval(scripts.CLAIM, claim.ref, *arguments, confirm=_claimed if take else None)
         if isinstance(reply, int):
             return _VERDICTS[reply]
-        return Found(Verdict.COMPLETED, reply[1] if len(reply) > 1 else None, reply[0])
+        header, meta, payload = split_record(reply[1])
+        return Found(
+            _VERDICTS[reply[0]].verdict,
+            token=header.token,
+            since=header.deadline,
+            meta=meta,
+            payload=payload if len(reply) == 2 else None,
+        )
 
     def claim(self, claim: Claim) -> Awaitable[Found]:
         return self._claim(claim, True)
@@ -121,35 +124,46 @@ class RedisStore(Store):
     async def renew(self, claim: Claim) -> bool:
         return bool(await self._eval(scripts.RENEW, claim.ref, claim.ref.id, claim.token))
 
-    async def complete(self, claim: Claim, status: int, payload: bytes, ttl: int) -> bool:
-        arguments = (claim.ref.id, claim.token, b"%d" % status, payload, b"%d" % ttl)
+    async def complete(self, claim: Claim, completion: Completion) -> bool:
+        arguments = (claim.ref.id, claim.token, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl)
         return bool(await self._eval(scripts.COMPLETE, claim.ref, *arguments, confirm=_always))
 
-    async def release(self, claim: Claim, withdraw: bool = False) -> bool:
-        arguments = (claim.ref.id, claim.token, b"%d" % (WITHDRAWN_FOR * withdraw))
-        return bool(await self._eval(scripts.RELEASE, claim.ref, *arguments, confirm=_always))
+    async def release(self, claim: Claim) -> bool:
+        return bool(await self._eval(scripts.RELEASE, claim.ref, claim.ref.id, claim.token, confirm=_always))
+
+    async def withdraw(self, claim: Claim) -> bool:
+        script = scripts.RELEASE if change_for(Outcome.NOT_SENT, claim) is Change.RELEASE else scripts.ABANDON
+        arguments = (claim.ref.id, claim.token, b"%d" % WITHDRAWN_FOR)
+        return bool(await self._eval(script, claim.ref, *arguments, confirm=_always))
 
     async def abandon(self, claim: Claim) -> bool:
         return bool(await self._eval(scripts.ABANDON, claim.ref, claim.ref.id, claim.token))
 
-    async def overrule(self, record: Record, resolution: Resolution | None) -> bool:
+    async def overrule(self, record: Record, completion: Completion | None) -> bool:
         arguments = [record.ref.id, record.token, record.state.encode()]
-        if resolution:
-            arguments += [OPERATOR, b"%d" % resolution.status, resolution.payload, b"%d" % resolution.ttl]
+        if completion:
+            arguments += [OPERATOR, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl]
         return bool(await self._eval(scripts.OVERRULE, record.ref, *arguments, confirm=bool))
 
     async def _inspect(self, ref: Ref, *arguments: bytes, name: bytes = b"") -> list[tuple[Record, bytes]]:
         now, *entries = await self._eval(scripts.INSPECT, ref, *arguments, name=name)
         found = []
         for data, ttl in entries:
-            _, phase, record_id, fingerprint, _, token, created, deadline, _, _, status, size = HEADER.unpack_from(data)
-            end = HEADER.size + size
+            header, meta, payload = split_record(data)
             record = Record(
-                Ref(ref.namespace, ref.key, record_id), state_of(phase, deadline, now), fingerprint, token, created,
-                deadline, max(deadline - now, 0) if phase == LAPSED else 0, None if phase == RUNNING else now + ttl,
-                status, data[HEADER.size : end],
-            )  # fmt: skip
-            found.append((record, data[end:]))
+                ref=Ref(ref.namespace, ref.key, header.id),
+                state=state_of(header.phase, header.deadline, now),
+                fingerprint=header.fingerprint,
+                rule=header.rule,
+                token=header.token,
+                created=header.created,
+                since=header.deadline,
+                grace=max(header.deadline - now, 0) if header.phase == LAPSED else 0,
+                expires=None if header.phase == RUNNING else now + ttl,
+                status=header.status,
+                meta=meta,
+            )
+            found.append((record, payload))
         return found
 
     async def load(self, ref: Ref) -> tuple[Record, bytes] | None:

@@ -9,7 +9,8 @@ from redis.crc import key_slot
 from gateway.aio.tasks import Tasks
 from gateway.config.store_url import Address, RedisUrl
 from gateway.store.contract import StoreRefused, StoreUnavailable
-from gateway.store.redis.link import Link, Refusal
+from gateway.store.redis.link import Link
+from gateway.store.redis.pipeline import Refusal
 from gateway.store.redis.primary import Durability, Primary
 
 BUCKETS = 256
@@ -25,7 +26,7 @@ class Topology:
         self._timeout = timeout
         self._durability = durability
         self._primaries: dict[Address, Primary] = {}
-        self._informants: dict[Address, Link] = {}
+        self._discovery_links: dict[Address, Link] = {}
         self._tasks = Tasks()
         self._refreshing: asyncio.Task[None] | None = None
         self._trouble: StoreUnavailable | None = None
@@ -46,7 +47,7 @@ class Topology:
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await asyncio.gather(*(link.close() for link in (*self._primaries.values(), *self._informants.values())))
+        await asyncio.gather(*(link.close() for link in (*self._primaries.values(), *self._discovery_links.values())))
 
     async def refresh(self) -> None:
         """Keeps the last known primaries if nobody answers, and raises only when there are none."""
@@ -66,7 +67,7 @@ class Topology:
             return
         for address in set(addresses) - set(self._primaries):
             self._primaries[address] = Primary(
-                address, self._url.login, self._timeout, self._durability, self._url.mode
+                address, self._url.login, timeout=self._timeout, durability=self._durability, mode=self._url.mode
             )
         self.links = [self._primaries[address] for address in addresses]
 
@@ -79,9 +80,9 @@ class Topology:
     async def _ask_all(self, addresses: set[Address], *command: bytes) -> list[Any]:
         """The answers of those that answer. Raises if none does."""
         login = self._url.sentinel_login or self._url.login
-        for address in addresses - set(self._informants):
-            self._informants[address] = Link(address, login, self._timeout / 4)
-        links = [self._informants[address] for address in addresses]
+        for address in addresses - set(self._discovery_links):
+            self._discovery_links[address] = Link(address, login, self._timeout / 4)
+        links = [self._discovery_links[address] for address in addresses]
         replies = await asyncio.gather(*(link.command(*command) for link in links), return_exceptions=True)
         if answers := [reply for reply in replies if not isinstance(reply, BaseException)]:
             return answers

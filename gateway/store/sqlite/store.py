@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from gateway.core.states import State
-from gateway.store.contract import Census, Claim, Found, Record, Ref, Resolution, Store
+from gateway.core.life import Change, Claim, Ref, State
+from gateway.store.contract import Census, Completion, Found, Record, Store
 from gateway.store.sqlite.database import Database
-from gateway.store.sqlite.table import PAGE, Table
+from gateway.store.sqlite.transaction import PAGE, Position, Transaction
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,7 +20,7 @@ class SqliteStore(Store):
     def __init__(self, path: Path, timeout: float) -> None:
         self._database = Database(path, timeout)
 
-    def _run(self, op: Callable[Concatenate[Table, P], T], *args: P.args, **_: P.kwargs) -> Awaitable[T]:
+    def _run(self, op: Callable[Concatenate[Transaction, P], T], *args: P.args, **_: P.kwargs) -> Awaitable[T]:
         return self._database.submit((op, args))
 
     async def open(self) -> None:
@@ -30,42 +30,50 @@ class SqliteStore(Store):
         await self._database.close()
 
     def claim(self, claim: Claim) -> Awaitable[Found]:
-        return self._run(Table.claim, claim, True)
+        return self._run(Transaction.claim, claim, True)
 
     def peek(self, claim: Claim) -> Awaitable[Found]:
-        return self._run(Table.claim, claim, False)
+        return self._run(Transaction.claim, claim, False)
 
     def renew(self, claim: Claim) -> Awaitable[bool]:
-        return self._run(Table.renew, claim)
+        return self._run(Transaction.change, claim, Change.RENEW)
 
-    def complete(self, claim: Claim, status: int, payload: bytes, ttl: int) -> Awaitable[bool]:
-        return self._run(Table.complete, claim, status, payload, ttl)
+    def complete(self, claim: Claim, completion: Completion) -> Awaitable[bool]:
+        return self._run(Transaction.change, claim, Change.COMPLETE, completion)
 
-    def release(self, claim: Claim, withdraw: bool = False) -> Awaitable[bool]:
-        return self._run(Table.release, claim, withdraw)
+    def release(self, claim: Claim) -> Awaitable[bool]:
+        return self._run(Transaction.change, claim, Change.RELEASE)
+
+    def withdraw(self, claim: Claim) -> Awaitable[bool]:
+        return self._run(Transaction.withdraw, claim)
 
     def abandon(self, claim: Claim) -> Awaitable[bool]:
-        return self._run(Table.abandon, claim)
+        return self._run(Transaction.change, claim, Change.ABANDON)
 
     async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
-        return await self._run(Table.load, ref)
+        return await self._run(Transaction.load, ref)
 
     async def find(self, namespace: str, key: bytes) -> list[Record]:
-        return await self._run(Table.find, namespace, key)
+        return await self._run(Transaction.find, namespace, key)
 
     async def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
-        after: int | None = 2**63 - 1
+        unsettled = state in (State.IN_FLIGHT, State.UNKNOWN)
+        running: set[Ref] = set()  # these move on in the index as they are renewed or lapse
+        after: Position | None = Position()
         while after is not None:
-            records, after = await self._run(Table.scan, namespace, state in (State.IN_FLIGHT, State.UNKNOWN), after)
+            page = Transaction.scan_unsettled if unsettled else Transaction.scan_all
+            records, after = await self._run(page, namespace, after)
             for record in records:
-                yield record
+                if record.ref not in running:
+                    if record.state is State.IN_FLIGHT:
+                        running.add(record.ref)
+                    yield record
 
-    async def overrule(self, record: Record, resolution: Resolution | None) -> bool:
-        return await self._run(Table.overrule, record, resolution)
+    async def overrule(self, record: Record, completion: Completion | None) -> bool:
+        return await self._run(Transaction.overrule, record, completion)
 
     async def sweep(self, namespace: str) -> Census:
-        census = await self._run(Table.census, namespace)
         for _ in range(_SWEEP_PAGES):
-            if await self._run(Table.drop_expired) < PAGE:
+            if await self._run(Transaction.drop_expired) < PAGE:
                 break
-        return census
+        return await self._run(Transaction.census, namespace)

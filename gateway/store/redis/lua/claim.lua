@@ -1,7 +1,8 @@
--- ARGV: the new record without its times; flags (t: take the key, s: stated caller, o: take over unknown).
--- Returns a Verdict, or for a completed record {completion time, payload if it is small}.
+-- The table VERDICTS of core/life.py.
+-- ARGV: the new record without its times; flags (t: take the key, s: stated caller); the token to take over, or ''.
+-- Returns a Verdict, or {verdict, the record that decided it, 1 if that lacks its response for being large}.
 -- No allow-oom flag: on a full Redis this still reads, and fails at its first write.
-local CLAIMED, BUSY, UNKNOWN, MISMATCH, OTHER_COMPLETED, OTHER_UNKNOWN, WITHDRAWN = 0, 1, 3, 4, 5, 6, 7
+local CLAIMED, BUSY, DONE, UNKNOWN, MISMATCH, OTHER_COMPLETED, OTHER_UNKNOWN, WITHDRAWN = 0, 1, 2, 3, 4, 5, 6, 7
 local INLINE = 65536
 
 local new, flags = parse(FIRST, ARGV[1]), ARGV[2]
@@ -28,21 +29,24 @@ local function guard(first)
   end
 end
 
+local function with_record(verdict, r)
+  local start = HEADER_SIZE + r.meta_size
+  if call('STRLEN', r.name) - start > INLINE then return {verdict, call('GETRANGE', r.name, 0, start - 1), 1} end
+  return {verdict, call('GET', r.name)}
+end
+
 local mark = FIRST .. ':x' .. new.token
 local own
-if call('EXISTS', FIRST, others, mark) > 0 then
+local present = call('EXISTS', FIRST, others, mark)
+if present > 0 then
   local first
   own, first = read_own(new.id)
-  if own and own.fingerprint ~= new.fingerprint then return MISMATCH end
-  if own and own.phase == COMPLETED then
-    local start = HEADER_SIZE + own.meta_size
-    if call('STRLEN', own.name) - start > INLINE then return {own.deadline} end
-    return {own.deadline, call('GETRANGE', own.name, start, -1)}
-  end
-  if call('EXISTS', mark) > 0 then return WITHDRAWN end
+  if present > (first and 1 or 0) and call('EXISTS', mark) > 0 then return WITHDRAWN end
   if own then
+    if own.fingerprint ~= new.fingerprint then return MISMATCH end
+    if own.phase == COMPLETED then return with_record(DONE, own) end
     if not is_unknown(own) then return own.token == new.token and CLAIMED or BUSY end
-    if not string.find(flags, 'o') then return UNKNOWN end
+    if own.token ~= ARGV[3] then return with_record(UNKNOWN, own) end
     new.name = own.name
   else
     local other = guard(first)
@@ -53,14 +57,14 @@ if call('EXISTS', FIRST, others, mark) > 0 then
 end
 
 if string.find(flags, 't') then
-  new.created, new.deadline = now(), now() + new.lease
+  new.created, new.deadline = own and own.created or now(), now() + new.lease
   local ttl = new.lease + new.unknown_ttl + SLACK
   call('SET', new.name, header(new) .. string.sub(ARGV[1], HEADER_SIZE + 1), 'PX', ttl)
   call('ZADD', RUNNING_SET, new.deadline, new.name)
   if own then unlist(own) end
   if new.name ~= FIRST then
     call('ZADD', others, 0, new.fingerprint .. new.rule .. new.id)
-    refit(new.name, ttl)
+    tend_others(new.name, ttl)
   end
 end
 return CLAIMED

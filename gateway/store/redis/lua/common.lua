@@ -1,4 +1,4 @@
--- Shared by every script. The states are those of core/states.py.
+-- Shared by every script. The states are those of core/life.py.
 --
 -- Nearly every key has one record, which is then its only Redis key:
 --   FIRST               a record

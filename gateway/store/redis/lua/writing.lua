@@ -1,7 +1,7 @@
 -- Changes to a record that several scripts make.
 
 -- Keeps the set of a key's other records alive as long as they are, and drops members that have gone.
-local function refit(name, ttl)
+local function tend_others(name, ttl)
   local first, suffix = string.match(name, '^(.*}%x+)(.*)$')
   if suffix == '' then return end
   local others = first .. ':others'
@@ -14,6 +14,12 @@ local function refit(name, ttl)
     longest = math.max(longest, left)
   end
   call('PEXPIRE', others, longest + 1000)
+end
+
+-- OWNER_MAY of core/life.py: the record with the id ARGV[1], if the token ARGV[2] may change it.
+local function owned()
+  local r = read_own(ARGV[1])
+  if r and r.token == ARGV[2] and r.phase ~= COMPLETED then return r end
 end
 
 local function unlist(r)
@@ -30,7 +36,7 @@ local function move(r, phase, deadline)
   call('PEXPIRE', r.name, ttl)
   unlist(before)
   call('ZADD', phase == RUNNING and RUNNING_SET or lapsed_set(), deadline, r.name)
-  refit(r.name, ttl)
+  tend_others(r.name, ttl)
   return true
 end
 
@@ -49,7 +55,7 @@ local function finish(r, status, payload, ttl)
   -- SET and not APPEND, which would allocate twice the size.
   call('SET', r.name, header(r) .. meta .. payload, 'PX', ttl)
   unlist(before)
-  if r.name ~= FIRST then refit(r.name, tonumber(ttl)) end
+  if r.name ~= FIRST then tend_others(r.name, tonumber(ttl)) end
 end
 
 local function remove(r)
@@ -57,6 +63,6 @@ local function remove(r)
   unlist(r)
   if r.name ~= FIRST then
     call('ZREM', FIRST .. ':others', r.fingerprint .. r.rule .. r.id)
-    refit(r.name, 0)
+    tend_others(r.name, 0)
   end
 end

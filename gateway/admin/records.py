@@ -1,0 +1,163 @@
+"""What an operator can do with a key. The commands and the admin port both come here."""
+
+import asyncio
+import base64
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from gateway.config.schema import StoreSettings
+from gateway.core.digest import key_digest
+from gateway.core.headers import BODILESS, HOP_BY_HOP, Headers, values_of, without
+from gateway.core.life import State
+from gateway.store.contract import OPERATOR, Completion, Record, Store, Unreadable
+from gateway.store.encoding import Response, Sealer, decode_meta
+from gateway.telemetry.log import timestamp
+
+View = dict[str, Any]
+
+MAX_RESOLUTION = 8 * 1024 * 1024
+
+
+class Declined(Exception):
+    """Nothing was changed. `code` is not_found, ambiguous, conflict or invalid."""
+
+    def __init__(self, code: str, message: str, records: list[Record] | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.records = [view(record) for record in records or ()]
+
+    def document(self) -> View:
+        return {"error": self.code, "detail": str(self), "records": self.records}
+
+
+class KeyAdmin:
+    def __init__(self, store: Store, settings: StoreSettings) -> None:
+        self._store = store
+        self._namespace = settings.namespace
+        self._sealer = Sealer(settings.encryption_keys)
+
+    async def search(self, state: State | None, status: int | None, route: str | None) -> AsyncGenerator[View, None]:
+        def wanted(record: Record) -> bool:
+            return (
+                state in (None, record.state)
+                and status in (None, record.status)
+                and (route is None or decode_meta(record.meta).route == route)
+            )
+
+        lapsed = []
+        async for record in self._store.scan(self._namespace, state):
+            if record.grace:
+                lapsed.append(record)
+            elif wanted(record):
+                yield view(record)
+        for record in await self._after_grace(lapsed):
+            if wanted(record):
+                yield view(record)
+
+    async def show(self, key: str, record_id: str | None) -> list[View]:
+        """The stored response comes too, if one record is meant."""
+        records = await self._find(key, record_id)
+        views = [view(record) for record in records]
+        if (
+            len(records) == 1
+            and records[0].state is State.COMPLETED
+            and (found := await self._store.load(records[0].ref))
+        ):
+            try:
+                views[0]["response"] = _response_view(self._sealer.open(found[1], found[0].ref, found[0].fingerprint))
+            except Unreadable as error:
+                views[0]["response_error"] = str(error)
+        return views
+
+    async def pick(self, key: str, record_id: str | None, resolving: bool) -> Record:
+        """The one record that a change would apply to."""
+        record, *others = await self._find(key, record_id)
+        if others:
+            message = f"{len(others) + 1} records have this key, for different callers or paths. Pick one by its id"
+            raise Declined("ambiguous", message, [record, *others])
+        if record.state is State.IN_FLIGHT:
+            raise Declined("conflict", "The key is in flight: its owner is alive, and still renews its lease", [record])
+        if resolving and record.state is State.COMPLETED:
+            raise Declined(
+                "conflict", "The key has a stored response already. Only an unknown key can be resolved", [record]
+            )
+        return record
+
+    async def change(self, record: Record, response: Response | None, audit: Callable[[str, View], None]) -> View:
+        """Resolves the record with `response`, or releases it. Either way its old owner's token stops working."""
+        completion = None
+        if response:
+            payload = self._sealer.seal(response, record.ref, record.fingerprint)
+            completion = Completion(response.status, payload, decode_meta(record.meta).ttl)
+        if not await self._store.overrule(record, completion):
+            raise Declined("conflict", "The record has changed just now; its owner may have turned up. Look again")
+        before = view(record)
+        result = {
+            "action": "resolve" if response else "release", "key": before["key"], "id": before["id"],
+            "route": before["route"], "was": before["state"], "status": response.status if response else None,
+        }  # fmt: skip
+        audit(f"An operator {result['action']}d a key", result)
+        return result
+
+    async def _find(self, key: str, record_id: str | None) -> list[Record]:
+        records = await self._store.find(self._namespace, key_digest(key))
+        records = [record for record in records if record_id in (None, record.ref.id.hex())]
+        records = [*(r for r in records if not r.grace), *await self._after_grace([r for r in records if r.grace])]
+        if not records:
+            raise Declined(
+                "not_found",
+                f"No record has this key{' and id' if record_id else ''} in the namespace {self._namespace!r}. "
+                "Its request never came, was released (it did not run), was not protected, or has expired",
+            )
+        return sorted(records, key=lambda record: record.created)
+
+    async def _after_grace(self, lapsed: list[Record]) -> list[Record]:
+        """An owner whose lease has lapsed gets its half lease to turn up, before anyone is told that it has gone."""
+        if lapsed:
+            await asyncio.sleep(max(record.grace for record in lapsed) / 1000 + 0.01)
+        return [found[0] for record in lapsed if (found := await self._store.load(record.ref))]
+
+
+def resolution(status: int, headers: Headers, body: bytes) -> Response:
+    """The response that an operator gives, with the framing that a replay needs."""
+    if not 200 <= status <= 599:
+        raise Declined("invalid", "The status must be from 200 to 599")
+    if len(body) > MAX_RESOLUTION:
+        raise Declined("invalid", f"The body may have at most {MAX_RESOLUTION:,} bytes")
+    headers = without(headers, HOP_BY_HOP | {b"content-length"})
+    if status in BODILESS:
+        if body:
+            raise Declined("invalid", f"A {status} response has no body")
+        return Response(status, headers, b"")
+    if body and not values_of(headers, b"content-type") and body.lstrip()[:1] in (b"{", b"["):
+        headers.append((b"Content-Type", b"application/json"))
+    return Response(status, [*headers, (b"Content-Length", b"%d" % len(body))], body)
+
+
+def view(record: Record) -> View:
+    meta = decode_meta(record.meta)
+    return {
+        "key": meta.key,
+        "id": record.ref.id.hex(),
+        "state": record.state.value,
+        "status": record.status or None,
+        "route": meta.route,
+        "method": meta.method,
+        "path": meta.path,
+        "request_id": meta.request_id,
+        "created": timestamp(int(record.created)),
+        "since": timestamp(int(record.created if record.state is State.IN_FLIGHT else record.since)),
+        "expires": timestamp(int(record.expires)) if record.expires else None,
+        "resolved_by_operator": record.token == OPERATOR,
+    }
+
+
+def _response_view(response: Response) -> View:
+    headers = [[name.decode("latin-1"), value.decode("latin-1")] for name, value in response.headers]
+    shown: View = {"status": response.status, "headers": headers, "stored": response.body is not None}
+    if response.body is not None:
+        try:
+            shown["body"] = response.body.decode()
+        except UnicodeError:
+            shown["body_base64"] = base64.b64encode(response.body).decode()
+    return shown

@@ -1,0 +1,69 @@
+"""The gateway as an app for any ASGI server: `uvicorn --factory gateway.asgi:create_app`."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from gateway.aio.tasks import Tasks
+from gateway.config.loading import Sources
+from gateway.config.schema import Settings
+from gateway.http.asgi import App, Receive, Scope, Send
+from gateway.runtime.service import Service
+from gateway.runtime.sweeping import sweep_forever
+from gateway.store.contract import StoreRefused, StoreUnavailable
+from gateway.telemetry.exposition import Health
+from gateway.telemetry.log import Log, event
+
+
+def create_app(config: str | Path | None = None) -> App:
+    """Reads `config`, or else the file in ONCEGATE_CONFIG, and the ONCEGATE_* variables. Raises ConfigError."""
+    file = config or os.environ.get("ONCEGATE_CONFIG")
+    return _Embedded(Sources(Path(file) if file else None).load())
+
+
+class _Embedded:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._tasks = Tasks()
+        self._starting: asyncio.Task[Service] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await (await self._service()).proxy(scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await self._live(receive, send)
+        else:
+            await send({"type": "websocket.close"})  # only our own server can carry one through
+
+    async def _service(self) -> Service:
+        """Starts on first use, since a mounted app gets no lifespan messages."""
+        self._starting = self._starting or asyncio.create_task(self._start())
+        return await asyncio.shield(self._starting)
+
+    async def _start(self) -> Service:
+        self._log = Log(whole_process=False)
+        service = Service(self._settings, self._log)
+        try:
+            await service.store.open()
+        except StoreRefused:
+            await service.close(0)
+            raise
+        except StoreUnavailable as error:
+            event("store_down", f"The store is down, and keyed requests get 503 until it is up: {error}", logging.ERROR)
+        self._tasks.spawn(sweep_forever(service.store, self._settings.store, Health("", store_up=True)))
+        return service
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            service = await self._service()
+        except StoreRefused as refusal:
+            await send({"type": "lifespan.startup.failed", "message": str(refusal)})
+            return
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await self._tasks.cancel()
+        await service.close(self._settings.store.timeout)
+        self._log.close()
+        await send({"type": "lifespan.shutdown.complete"})

@@ -1,0 +1,82 @@
+"""Whether a request passes through, is refused or is protected. The proxy, observe mode and `explain` all ask here."""
+
+import msgspec
+
+from gateway.core import answers
+from gateway.core.documents import Body
+from gateway.core.identity import Identity, identify
+from gateway.core.problems import Problem
+from gateway.core.request import Request
+from gateway.core.rules import Rules
+
+
+class Pass(msgspec.Struct, frozen=True):
+    reason: str
+
+
+class Refuse(msgspec.Struct, frozen=True):
+    problem: Problem
+
+
+class Protect(msgspec.Struct, frozen=True, gc=False):
+    identity: Identity
+
+
+class ReadBody(msgspec.Struct, frozen=True, gc=False):
+    """The head alone doesn't decide."""
+
+    key: list[str] | None  # the key's parts, if they are all in the head
+
+
+Admission = Pass | Refuse | Protect
+
+_OFF = Pass("mode is off")
+_NO_KEY = Pass("it has no key")
+_WEBSOCKET = Pass("it opens a WebSocket")
+
+
+def admit(rules: Rules, request: Request, body: Body) -> Admission:
+    """The whole decision. The proxy takes its steps one by one, so as to refuse before an upload."""
+    step = admit_head(rules, request)
+    if not isinstance(step, ReadBody):
+        return step
+    return admit_size(rules, len(body)) or admit_body(rules, request, body, key=step.key)
+
+
+def admit_head(rules: Rules, request: Request) -> Pass | Refuse | ReadBody:
+    if rules.mode == "off":
+        return _OFF
+    if request.method not in rules.methods:
+        return Pass(f"{request.method} is not in methods")
+    if request.websocket:
+        return _WEBSOCKET
+    key = None
+    if not rules.sameness.key.needs_body:
+        try:
+            key = rules.sameness.key.find(request, None)
+            if key is None:
+                return _without_key(rules)
+            rules.caller.require(request)
+        except Problem as problem:
+            return Refuse(problem.detached())
+    return admit_size(rules, request.length) or ReadBody(key)
+
+
+def admit_size(rules: Rules, size: int) -> Refuse | None:
+    return Refuse(answers.too_large(rules)) if size > rules.max_request_size else None
+
+
+def admit_body(rules: Rules, request: Request, body: Body, *, key: list[str] | None) -> Admission:
+    try:
+        identity = identify(rules.sameness, request, body, key=key)
+        if identity is None:
+            return _without_key(rules)
+        if key is None:
+            rules.caller.require(request)
+    except Problem as problem:
+        return Refuse(problem.detached())
+    return Protect(identity)
+
+
+def _without_key(rules: Rules) -> Pass | Refuse:
+    return Refuse(answers.key_missing(rules)) if rules.require_key else _NO_KEY

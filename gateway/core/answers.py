@@ -1,0 +1,100 @@
+"""What the gateway tells a client: what happened, and what to do."""
+
+from gateway.core.problems import Problem
+from gateway.core.rules import Rules
+
+
+def key_missing(rules: Rules) -> Problem:
+    return Problem(
+        "key_missing",
+        f"This route needs an idempotency key ({rules.sameness.key}). Nothing was run. "
+        "Send a unique key, such as a UUID, and the same one with each retry.",
+    )
+
+
+def too_large(rules: Rules) -> Problem:
+    limit = rules.max_request_size
+    return Problem("request_too_large", f"The body may have at most {limit:,} bytes on this route. Nothing was run.")
+
+
+def in_progress() -> Problem:
+    return Problem(
+        "request_in_progress", "A request with this key is still running. Retry with the same key to get its response."
+    )
+
+
+def key_reused() -> Problem:
+    return Problem(
+        "key_reused",
+        "This key was used for a different request. Method, host, path, query, media type and body are compared. "
+        "This request was not run: repeat the first one exactly, or use a new key for a new operation.",
+    )
+
+
+def caller_changed() -> Problem:
+    return Problem(
+        "caller_changed",
+        "This request has already run with this key, under other credentials. It was not run again, and its response "
+        "is shown only to the first caller. Don't resend it with a new key. If credentials change between attempts, "
+        "the operator can say who the caller is with the route's `caller` setting.",
+    )
+
+
+def not_stored(status: int) -> Problem:
+    return Problem(
+        "response_not_stored",
+        f"This request has already run, and was answered with status {status}. That response could not be kept "
+        "(see max_response_size). Don't resend it with a new key; fetch the result from the API.",
+        original_status=status,
+    )
+
+
+def unknown(rules: Rules, own: bool = True) -> Problem:
+    what = "The request may have reached the upstream, and no whole response came back."
+    if rules.retry_unknown and own:
+        return Problem("outcome_unknown", f"{what} A retry with the same key will run it again.", retry=True)
+    return Problem(
+        "outcome_unknown",
+        f"{what} It will not be sent again. Don't resend it with a new key: check with the API whether it took "
+        "effect, or give the key to the operator, who can settle it.",
+    )
+
+
+def unreachable() -> Problem:
+    return Problem(
+        "upstream_unreachable", "The upstream could not be reached. Nothing was sent, so it is safe to retry."
+    )
+
+
+def still_running() -> Problem:
+    return Problem(
+        "upstream_timeout",
+        "The upstream has not answered yet. The request runs on: retry with the same key to get its response.",
+    )
+
+
+def store_unavailable() -> Problem:
+    return Problem(
+        "store_unavailable",
+        "The key's record could not be reached, so this attempt was not run. Retry with the same key.",
+    )
+
+
+def overloaded(why: str) -> Problem:
+    return Problem("overloaded", f"The gateway {why}. This attempt was not run; retry with the same key.")
+
+
+def unprotected(code: str, method: str) -> Problem:
+    """With no record, only the method says whether a retry is safe."""
+    what = "did not answer in time" if code == "upstream_timeout" else "gave no whole response"
+    if method in ("GET", "HEAD", "OPTIONS", "TRACE", "QUERY"):
+        return Problem(code, f"The upstream {what}. It is safe to retry.", retry=True)
+    return Problem(
+        code,
+        f"The upstream {what}, and may have acted. No key protects this request, so a retry may act twice.",
+        retry=False,
+    )
+
+
+def stopping() -> Problem:
+    return overloaded("is stopping")

@@ -1,0 +1,219 @@
+"""A key's life, as tables: its states, the verdict of a claim, and what each outcome does.
+
+"At most once" follows from this file and `Engine.protect`:
+
+1. A request is sent only by the owner of a claim, while its lease holds.
+2. A claim wins only where no record of the request stands (VERDICTS). The one exception is a takeover, which a
+   route must ask for with `on_unknown: retry`.
+3. The record goes only if the request was not sent or the upstream says that it did not act (EFFECTS), by the
+   hand of its owner (OWNER_MAY) or of an operator (OPERATOR_MAY), or when it expires.
+
+SQLite calls these functions. Redis runs Lua, which tests/store/test_life.py holds to every row.
+"""
+
+from collections.abc import Iterable
+from enum import IntEnum, StrEnum, auto
+from typing import NamedTuple, Protocol, TypeVar
+
+import msgspec
+
+from gateway.core.delivery import Delivery
+
+# The states of a record
+
+
+class State(StrEnum):
+    IN_FLIGHT = "in_flight"
+    UNKNOWN = "unknown"
+    COMPLETED = "completed"
+
+
+# A store keeps a phase and a deadline, from which the state follows.
+RUNNING = 1  # the lease ends at the deadline
+LAPSED = 2  # the outcome is unknown from the deadline on
+COMPLETED = 3  # the deadline is when it completed
+
+
+def state_of(phase: int, deadline: float, now: float) -> State:
+    if phase == COMPLETED:
+        return State.COMPLETED
+    return State.UNKNOWN if phase == LAPSED and now >= deadline else State.IN_FLIGHT
+
+
+def lapse(phase: int, deadline: int, *, lease: int, now: int) -> tuple[int, int]:
+    """The phase and deadline of a record that is seen now.
+
+    An expired lease gets half a lease of grace from when it is first seen. So after a store outage a living
+    owner renews before anyone is told not to retry.
+    """
+    return (LAPSED, now + lease // 2) if phase == RUNNING and deadline <= now else (phase, deadline)
+
+
+# What a claim makes of the records of its key
+
+
+class Ref(msgspec.Struct, frozen=True, gc=False):
+    namespace: str
+    key: bytes  # the key's digest
+    id: bytes  # which caller's record of that key
+
+
+class Claim(msgspec.Struct, frozen=True, gc=False, kw_only=True):
+    ref: Ref
+    fingerprint: bytes
+    rule: bytes  # the digest of the caller rule
+    stated: bool  # other callers under the same rule are independent
+    token: bytes  # proves who owns the record
+    lease: int  # in milliseconds, as is the next
+    unknown_ttl: int
+    meta: bytes
+    takes_over: bytes | None = None  # the token of the unknown record that it may replace
+
+
+class Stored(Protocol):
+    """What the tables need to know of a record."""
+
+    @property
+    def id(self) -> bytes: ...
+    @property
+    def fingerprint(self) -> bytes: ...
+    @property
+    def rule(self) -> bytes: ...
+    @property
+    def token(self) -> bytes: ...
+    @property
+    def state(self) -> State: ...
+
+
+R = TypeVar("R", bound=Stored)
+
+
+class Relation(StrEnum):
+    """How a record stands to a claim on the same key."""
+
+    THIS_CLAIM = auto()  # the store is asked a second time
+    TO_TAKE_OVER = auto()
+    SAME_REQUEST = auto()
+    OTHER_REQUEST = auto()
+    OTHER_CALLER = auto()  # the caller guard: the same request, maybe by the same person with a new token
+    UNRELATED = auto()
+
+
+class Verdict(IntEnum):
+    CLAIMED = 0  # from a peek: it could be claimed
+    BUSY = 1
+    COMPLETED = 2
+    UNKNOWN = 3
+    MISMATCH = 4
+    OTHER_COMPLETED = 5
+    OTHER_UNKNOWN = 6
+    WITHDRAWN = 7  # its owner gave the claim up before it reached the store
+
+
+def _by_state(in_flight: Verdict, unknown: Verdict, completed: Verdict) -> dict[State, Verdict]:
+    return {State.IN_FLIGHT: in_flight, State.UNKNOWN: unknown, State.COMPLETED: completed}
+
+
+VERDICTS = {
+    # The record is:                  in flight         unknown                completed
+    Relation.THIS_CLAIM:    _by_state(Verdict.CLAIMED,  Verdict.UNKNOWN,       Verdict.COMPLETED),
+    Relation.TO_TAKE_OVER:  _by_state(Verdict.BUSY,     Verdict.CLAIMED,       Verdict.COMPLETED),
+    Relation.SAME_REQUEST:  _by_state(Verdict.BUSY,     Verdict.UNKNOWN,       Verdict.COMPLETED),
+    Relation.OTHER_REQUEST: _by_state(Verdict.MISMATCH, Verdict.MISMATCH,      Verdict.MISMATCH),
+    Relation.OTHER_CALLER:  _by_state(Verdict.BUSY,     Verdict.OTHER_UNKNOWN, Verdict.OTHER_COMPLETED),
+    Relation.UNRELATED:     _by_state(Verdict.CLAIMED,  Verdict.CLAIMED,       Verdict.CLAIMED),
+}  # fmt: skip
+
+
+def relation(claim: Claim, record: Stored) -> Relation:
+    if record.id != claim.ref.id:
+        independent = claim.stated and record.rule == claim.rule
+        return Relation.UNRELATED if independent or record.fingerprint != claim.fingerprint else Relation.OTHER_CALLER
+    if record.fingerprint != claim.fingerprint:
+        return Relation.OTHER_REQUEST
+    if record.token == claim.token:
+        return Relation.THIS_CLAIM
+    return Relation.TO_TAKE_OVER if record.token == claim.takes_over else Relation.SAME_REQUEST
+
+
+def judge(claim: Claim, records: Iterable[R], withdrawn: bool = False) -> tuple[Verdict, R | None]:
+    """The verdict, and the record that decided it: the caller's own, or else any that is related."""
+    if withdrawn:
+        return Verdict.WITHDRAWN, None
+    for record in sorted(records, key=lambda record: record.id != claim.ref.id):
+        if (how := relation(claim, record)) is not Relation.UNRELATED:
+            return VERDICTS[how][record.state], record
+    return Verdict.CLAIMED, None
+
+
+# Who may change a record
+
+
+class Change(StrEnum):
+    RENEW = "renew"
+    COMPLETE = "complete"
+    ABANDON = "abandon"
+    RELEASE = "release"
+
+
+LEADS_TO = {
+    Change.RENEW: State.IN_FLIGHT,
+    Change.COMPLETE: State.COMPLETED,
+    Change.ABANDON: State.UNKNOWN,
+    Change.RELEASE: None,  # the record is gone
+}
+OWNER_MAY: dict[State, set[Change]] = {
+    State.IN_FLIGHT: set(Change),
+    State.UNKNOWN: set(Change),  # it was only frozen, or cut off from the store
+    State.COMPLETED: set(),
+}
+OPERATOR_MAY: dict[State, set[Change]] = {
+    State.IN_FLIGHT: set(),
+    State.UNKNOWN: {Change.COMPLETE, Change.RELEASE},
+    State.COMPLETED: {Change.RELEASE},
+}
+
+
+def owner_may(change: Change, record: Stored, token: bytes) -> bool:
+    return record.token == token and change in OWNER_MAY[record.state]
+
+
+def operator_may(change: Change, record: Stored, seen: Stored) -> bool:
+    """Only if the record is still as the operator saw it."""
+    return (record.token, record.state) == (seen.token, seen.state) and change in OPERATOR_MAY[record.state]
+
+
+# What the outcome of an exchange does
+
+
+class Outcome(StrEnum):
+    NOT_SENT = auto()
+    NOT_ACTED = auto()  # the response says so: `release_on`
+    ACTED = auto()  # any other response, heard to its end
+    UNKNOWN = auto()  # it may have been sent, and no whole response came
+
+
+class Effect(NamedTuple):
+    change: Change
+    after_takeover: Change  # never RELEASE: the attempt before this one may still have acted
+    answer: str  # the gateway's error code; or, where the client gets the response, its name in the log
+
+
+EFFECTS = {
+    Outcome.NOT_SENT:  Effect(Change.RELEASE,  Change.ABANDON,  "upstream_unreachable"),
+    Outcome.NOT_ACTED: Effect(Change.RELEASE,  Change.ABANDON,  "released"),
+    Outcome.ACTED:     Effect(Change.COMPLETE, Change.COMPLETE, "executed"),
+    Outcome.UNKNOWN:   Effect(Change.ABANDON,  Change.ABANDON,  "outcome_unknown"),
+}  # fmt: skip
+
+
+def outcome_of(delivery: Delivery, response_says: Outcome | None) -> Outcome:
+    """`response_says` is None until enough of a response has come to tell."""
+    if delivery is Delivery.NOT_SENT:
+        return Outcome.NOT_SENT
+    return response_says or Outcome.UNKNOWN
+
+
+def change_for(outcome: Outcome, claim: Claim) -> Change:
+    effect = EFFECTS[outcome]
+    return effect.after_takeover if claim.takes_over else effect.change

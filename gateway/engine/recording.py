@@ -1,0 +1,25 @@
+"""What is kept of a response."""
+
+import msgspec
+
+from gateway.aio.spool import Spool
+from gateway.core.headers import BODILESS, Headers
+from gateway.core.rules import Rules
+from gateway.http.client.exchange import Exchange
+
+
+class Recording(msgspec.Struct, frozen=True, gc=False):
+    status: int
+    headers: Headers
+    body: Spool | None  # None if it could not be kept
+
+
+def recording_of(exchange: Exchange, body: Spool | None, rules: Rules) -> Recording:
+    status = exchange.status
+    if rules.status_only:
+        return Recording(status, [] if status in BODILESS else [(b"Content-Length", b"0")], Spool())
+    if body is None or body.size > rules.max_response_size:
+        return Recording(status, [], None)
+    if exchange.length is None:
+        return Recording(status, [*exchange.headers, (b"Content-Length", b"%d" % body.size)], body)
+    return Recording(status, exchange.headers, body)

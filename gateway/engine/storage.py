@@ -1,0 +1,51 @@
+"""The store as the engine uses it: timed, counted, and logged without flooding."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from time import monotonic
+from typing import TypeVar
+
+from gateway.store.contract import Store, StoreUnavailable
+from gateway.store.encoding import Sealer
+from gateway.telemetry.log import event
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.trace import Trace
+
+T = TypeVar("T")
+
+_LOG_EVERY = 5.0
+# A large response is in memory several times over while it is stored or loaded.
+_LARGE_AT_ONCE = 2
+
+
+class Storage:
+    def __init__(self, store: Store, sealer: Sealer, metrics: Metrics) -> None:
+        self.store = store
+        self.sealer = sealer
+        self._metrics = metrics
+        self.large = asyncio.Semaphore(_LARGE_AT_ONCE)
+        self.failing = False
+        self._quiet_until = 0.0
+
+    async def run(self, operation: str, pending: Awaitable[T], trace: Trace | None = None) -> T:
+        started = monotonic()
+        try:
+            result = await pending
+        except StoreUnavailable as error:
+            self.failing = True
+            self.report(operation, error)
+            raise
+        finally:
+            seconds = monotonic() - started
+            if trace:
+                trace.store += seconds
+        self.failing = False
+        self._metrics.store[operation].observe(seconds)
+        return result
+
+    def report(self, operation: str, error: StoreUnavailable) -> None:
+        self._metrics.store_errors[operation] += 1
+        if (now := monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _LOG_EVERY
+            event("store_error", f"The store failed at {operation}: {error}", logging.ERROR)

@@ -1,0 +1,1 @@
+"""HTTP on both sides. It knows nothing of keys."""

@@ -1,0 +1,34 @@
+"""ASGI's types, and the one extension that our server offers."""
+
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any, Protocol
+
+from gateway.core.headers import Headers
+from gateway.core.problems import Problem
+from gateway.core.request import Head
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+Receive = Callable[[], Awaitable[Message]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+EXTENSION = "oncegate.client"
+
+
+class Client(Protocol):
+    """`scope["extensions"][EXTENSION]["client"]`: what standard ASGI loses, or tells only at the cost of a task.
+
+    A server that offers it also takes header names in any case, and a memoryview as a body.
+    """
+
+    head: Head  # as it was sent
+    gone: bool
+    on_leave: Callable[[], None] | None
+    failure: Problem | None  # why `receive` said "disconnect" of a client that is still there to be told
+
+    def small_body(self, receive: Receive) -> bytes | None:
+        """Takes a small body that has arrived whole. None otherwise, or if a middleware has wrapped `receive`."""
+
+    def respond(self, send: Send, status: int, headers: Headers, body: bytes) -> bool:
+        """Writes a whole response with no messages and no waiting. False if a middleware has wrapped `send`."""

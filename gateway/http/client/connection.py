@@ -1,0 +1,292 @@
+"""One HTTP/1.1 connection to an upstream, on httptools' parser."""
+
+import asyncio
+import contextlib
+import os
+import re
+import select
+from collections.abc import AsyncIterable
+from math import inf
+from time import monotonic
+from typing import cast
+
+import httptools
+
+from gateway.aio.alarm import Alarm
+from gateway.aio.tasks import wake
+from gateway.core.delivery import Delivery
+from gateway.core.headers import BODILESS, HOP_BY_HOP, Headers, named_by_connection, tokens, without
+from gateway.http.client.exchange import Exchange
+
+HIGH_WATER = 64 * 1024
+MAX_HEAD = 256 * 1024
+# A busy connection would otherwise pin the address that its name once had.
+MAX_AGE = 30.0
+
+_KEEP_ALIVE_TIMEOUT = re.compile(rb"timeout=([0-9]{1,6})", re.IGNORECASE)
+
+
+class UpstreamConnection(asyncio.Protocol):
+    def __init__(self, keep_alive: float, idle: dict["UpstreamConnection", None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._keep_alive = keep_alive
+        self._idle = idle
+        self._retire_at = monotonic() + MAX_AGE
+        self._idle_until: float | None = None  # None until the first response
+        self.alarm = Alarm(self._on_alarm)
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        # An upstream that has acted should be heard, even if it is sloppy.
+        self._parser.set_dangerous_leniencies(
+            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+        self._poll = select.poll()
+        self._exchange: Exchange | None = None
+        self._upload: asyncio.Task[None] | None = None
+        self._writable: asyncio.Future[None] | None = None
+        self._paused = False
+        self._closed = False
+        self._unparsed = 0
+        self._headers: Headers = []
+        self._reusable = True
+        self._head_only = False
+        self._may_upgrade = False
+        self._until_close = False
+
+    @property
+    def _unsent(self) -> bool:
+        return self._exchange is not None and self._exchange.delivery is Delivery.NOT_SENT
+
+    def carry(self, exchange: Exchange) -> None:
+        self._exchange, exchange.wire, exchange.failure = exchange, self, ""
+        # Together with the other requests of this turn: system calls in a row cost a tenth less CPU in all.
+        self._loop.call_soon(self._transmit, exchange)
+
+    def _transmit(self, exchange: Exchange) -> None:
+        """The only place where a request starts to leave."""
+        now, idle_until = monotonic(), self._idle_until
+        # The poll finds a close that has reached the kernel but not yet the event loop.
+        if self._closed or (idle_until is not None and (now >= idle_until or self._poll.poll(0))):
+            self.fail("the upstream closed the connection before the request")
+        elif not exchange.may_send():
+            self.fail("the request was held back")
+        else:
+            exchange.delivery, exchange.quiet_since = Delivery.UNKNOWN, now
+            head, body = exchange.head, exchange.body
+            self._head_only = head.startswith(b"HEAD ")
+            self._may_upgrade = exchange.framing == "tunnel"
+            if isinstance(body, bytes):
+                self._transport.write(head + body)
+            else:
+                self._transport.write(head)
+                self._upload = asyncio.create_task(self._write_body(exchange, body))
+
+    async def _write_body(self, exchange: Exchange, body: AsyncIterable[bytes]) -> None:
+        framing = exchange.framing
+        chunks = aiter(body)
+        try:
+            if framing == "tunnel":
+                # Before a 101 the upstream would read these bytes as a second request.
+                self._writable = self._loop.create_future()
+                if exchange.status != 101:
+                    await self._writable
+                self._writable = None
+            while True:
+                if framing != "tunnel":
+                    exchange.quiet_since = inf  # a slow client is not a silent upstream
+                chunk = await anext(chunks, None)
+                exchange.quiet_since = monotonic()
+                if chunk is None:
+                    break
+                if self._transport.is_closing():
+                    return
+                if chunk:
+                    self._transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if framing == "chunked" else chunk)
+                if self._writable:
+                    await self._writable
+            if framing == "chunked" and not self._transport.is_closing():
+                self._transport.write(b"0\r\n\r\n")
+            self._upload = None
+        except Exception as error:
+            self._upload = None
+            self.fail(f"the request's body broke off: {error!r}")
+
+    def resume(self) -> None:
+        if self._paused and not self._closed:
+            self._paused = False
+            self._transport.resume_reading()
+
+    def fail(self, reason: str) -> None:
+        if exchange := self._exchange:
+            self._exchange = exchange.wire = None
+            exchange.failure = reason
+            wake(exchange.waiter)
+        self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        self._idle.pop(self, None)
+        self.alarm.close()
+        if self._upload:
+            self._upload.cancel()
+            self._upload = None
+        self._transport.abort()
+
+    def _on_alarm(self) -> None:
+        if self._exchange:
+            wake(self._exchange.waiter)
+        elif self in self._idle:
+            self.close()
+
+    def _finish(self, exchange: Exchange) -> None:
+        self._exchange = exchange.wire = None
+        exchange.done = True
+        wake(exchange.waiter)
+
+    def _rest(self) -> None:
+        """After a whole response: back to the pool, if nothing is left over in either direction."""
+        now = monotonic()
+        if not self._reusable or self._upload or now > self._retire_at or self._transport.get_write_buffer_size():
+            self.close()
+            return
+        self._idle_until = now + self._keep_alive
+        self._idle[self] = None
+        self.alarm.set(self._idle_until)
+        if self._paused:
+            self.resume()
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._plain = transport.get_extra_info("ssl_object") is None
+        self._fd = transport.get_extra_info("socket").fileno()
+        self._poll.register(self._fd, select.POLLIN)
+
+    def data_received(self, data: bytes) -> None:
+        if self._exchange is None or self._exchange.delivery is Delivery.NOT_SENT:
+            self.close()  # nobody asked: it must never be taken for the next response
+        elif self._parser is None:
+            self.on_body(data)
+        else:
+            self._unparsed += len(data)
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                self._parser = None
+                self._reusable = False
+                self.on_body(data[upgrade.args[0] :])
+            except httptools.HttpParserError as error:
+                self.fail(f"malformed response: {error.__context__ or error}")
+            if self._unparsed > MAX_HEAD:
+                self.fail("the response head is too large")
+            if self._exchange is None and not self._closed:
+                self._rest()
+
+    def eof_received(self) -> None:
+        if self._exchange and self._until_close:
+            self._finish(self._exchange)
+        self._lost("the upstream closed the connection")
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if error and self._plain and not self._closed and not self._unsent:
+            # An upstream that answers early and hangs up fails our write. Its answer is still in the kernel.
+            self._closed = True
+            with contextlib.suppress(OSError):
+                while self._exchange and (data := os.read(self._fd, HIGH_WATER)):
+                    self.data_received(data)
+        self._lost(f"the connection was lost: {error}")
+        self._parser = None
+
+    def _lost(self, reason: str) -> None:
+        if self._unsent:
+            self.close()  # and `_transmit` will say so
+        else:
+            self.fail(reason)
+
+    def pause_writing(self) -> None:
+        self._writable = self._writable or self._loop.create_future()
+
+    def resume_writing(self) -> None:
+        if not self._may_upgrade or self._parser is None:
+            wake(self._writable)
+            self._writable = None
+
+    # The parser's callbacks
+
+    def on_message_begin(self) -> None:
+        if self._exchange is None:
+            raise ValueError("a response that nobody asked for")
+        self._headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        exchange, parser = self._exchange, self._parser
+        assert exchange and parser
+        status = parser.get_status_code()
+        if status < 200:
+            if status < 100 or (status == 101 and not (self._may_upgrade and parser.should_upgrade())):
+                raise ValueError(f"an unexpected status {status}")
+            if status != 101:
+                return
+            self._until_close = True
+            wake(self._writable)
+        if self._unparsed > MAX_HEAD and sum(len(name) + len(value) for name, value in self._headers) > MAX_HEAD:
+            raise ValueError("the head is too large")
+        self._unparsed = 0
+        chunked = self._read_headers(exchange)
+        self._headers = []  # trailers go here, and no further
+        exchange.status, exchange.delivery = status, Delivery.ANSWERED
+        self._reusable = self._reusable and parser.should_keep_alive()
+        if self._head_only or status in BODILESS:
+            # Some upstreams send a body all the same, which must not reach the next caller.
+            if self._head_only or chunked or exchange.length:
+                self._reusable = False
+            exchange.length = 0
+            self._finish(exchange)
+        else:
+            self._until_close = exchange.length is None and not chunked
+            wake(exchange.waiter)
+
+    def _read_headers(self, exchange: Exchange) -> bool:
+        """Fills in the exchange's headers and length, and says whether its body is chunked."""
+        headers = exchange.headers
+        chunked = False
+        named: set[bytes] | None = None
+        for header in self._headers:
+            name = header[0].lower()
+            if name not in HOP_BY_HOP:
+                headers.append(header)
+                if name == b"content-length":
+                    exchange.length = int(header[1])
+            elif name == b"connection":
+                if header[1] != b"keep-alive":
+                    named = named_by_connection([header[1]]) | (named or set())
+            elif name == b"transfer-encoding":
+                if tokens([header[1]]) != {b"chunked"}:
+                    raise ValueError("a transfer coding other than chunked")
+                chunked = True
+            elif name == b"keep-alive" and (hint := _KEEP_ALIVE_TIMEOUT.search(header[1])):
+                self._keep_alive = min(self._keep_alive, int(hint[1]) / 2)
+        if chunked and exchange.length is not None:
+            named = {b"content-length", *(named or ())}
+            exchange.length = None
+            self._reusable = False
+        if named:
+            exchange.headers = without(headers, named)
+        return chunked
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        if (exchange := self._exchange) and body:
+            exchange.chunks.append(body)
+            exchange.buffered += len(body)
+            if exchange.buffered > HIGH_WATER and not self._paused and not self._closed:
+                self._paused = True
+                self._transport.pause_reading()
+            wake(exchange.waiter)
+
+    def on_message_complete(self) -> None:
+        if (exchange := self._exchange) and exchange.status >= 200:
+            self._finish(exchange)

@@ -1,0 +1,104 @@
+"""One request to an upstream, and its response as it arrives."""
+
+import asyncio
+from collections.abc import AsyncIterable, Callable
+from math import inf
+from time import monotonic
+from typing import Literal, Protocol
+
+from gateway.aio.alarm import Alarm
+from gateway.core.delivery import Delivery
+from gateway.core.headers import Headers
+
+Body = bytes | AsyncIterable[bytes]
+Framing = Literal["length", "chunked", "tunnel"]  # with a tunnel, the body is what follows a 101
+
+
+class ResponseCut(Exception):
+    """The response's body ended early. `Exchange.failure` says why."""
+
+
+class Wire(Protocol):
+    """What an exchange needs of its connection."""
+
+    alarm: Alarm
+
+    def resume(self) -> None: ...
+    def fail(self, reason: str) -> None: ...
+
+
+def _always() -> bool:
+    return True
+
+
+class Exchange:
+    """`delivery` is true at every moment, after a cancellation too. It only ever moves forwards."""
+
+    __slots__ = (
+        "body", "buffered", "chunks", "delivery", "done", "failure", "framing", "head", "headers", "length",
+        "may_send", "quiet_since", "status", "waiter", "wire",
+    )  # fmt: skip
+
+    def __init__(
+        self, head: bytes, body: Body, *, framing: Framing = "length", may_send: Callable[[], bool] = _always
+    ) -> None:
+        self.head = head
+        self.body = body
+        self.framing = framing
+        self.may_send = may_send  # asked in the instant before the first byte is written
+
+        self.delivery = Delivery.NOT_SENT
+        self.failure = ""  # why there is no whole response, for the log
+        self.wire: Wire | None = None  # while it has a connection
+        self.quiet_since = inf  # while the upstream is not the one who is awaited
+        self.waiter: asyncio.Future[None] | None = None
+
+        self.status = 0
+        self.headers: Headers = []  # end-to-end only
+        self.length: int | None = None  # of the body, if the head tells
+        self.chunks: list[bytes] = []
+        self.buffered = 0
+        self.done = False  # the last byte has arrived; the next `take` or `read` ends the body
+
+    async def wait_for_head(self, silence: float) -> Delivery:
+        """Gives up `silence` seconds after the request's last byte. If `wire` is still set, a head may yet come."""
+        while not self.status and (waiter := self._next_event(silence)):
+            await waiter
+        return self.delivery
+
+    async def read(self, silence: float) -> bytes:
+        """The next bytes of the body. They are the last if `done` is now set."""
+        if self.quiet_since != inf:
+            self.quiet_since = monotonic()
+        while not self.chunks and not self.done:
+            if not (waiter := self._next_event(silence)):
+                self.abort("the response stalled")
+                raise ResponseCut
+            await waiter
+        return self.take()
+
+    def take(self) -> bytes:
+        data = b"".join(self.chunks)
+        self.chunks.clear()
+        self.buffered = 0
+        if self.wire:
+            self.wire.resume()
+        return data
+
+    def abort(self, reason: str = "the gateway hung up") -> None:
+        """After this, a request that has not been sent stays so."""
+        if self.wire:
+            self.wire.fail(reason)
+
+    def abort_if_sent(self) -> None:
+        """For a client that has left. One that sends a request and hangs up at once still wants it delivered."""
+        if self.delivery is not Delivery.NOT_SENT:
+            self.abort()
+
+    def _next_event(self, silence: float) -> asyncio.Future[None] | None:
+        now = monotonic()
+        if self.wire is None or now >= self.quiet_since + silence:
+            return None
+        self.wire.alarm.set(min(self.quiet_since, now) + silence)
+        self.waiter = asyncio.get_running_loop().create_future()
+        return self.waiter

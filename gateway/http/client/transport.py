@@ -1,0 +1,56 @@
+"""httpx on our connections, for the requests that the gateway makes of its own accord."""
+
+from collections.abc import AsyncIterator, Awaitable
+from typing import Protocol
+
+import httpx
+
+from gateway.core.delivery import Delivery
+from gateway.core.headers import serialize
+from gateway.http.client.exchange import Exchange, ResponseCut
+
+
+class Sender(Protocol):
+    def send(self, exchange: Exchange, timeout: float) -> Awaitable[Delivery]: ...
+    def close(self) -> None: ...
+
+
+class Transport(httpx.AsyncBaseTransport):
+    """For bodies that are given whole. It raises ConnectError only for a request that was not sent."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        silence = request.extensions.get("timeout", {}).get("read") or 600.0
+        head = serialize(b"%b %b HTTP/1.1" % (request.method.encode(), request.url.raw_path), request.headers.raw)
+        exchange = Exchange(head, await request.aread())
+        try:
+            delivery = await self._sender.send(exchange, silence)
+            if delivery is Delivery.NOT_SENT:
+                raise httpx.ConnectError(exchange.failure)
+            if delivery is Delivery.UNKNOWN:
+                raise httpx.ReadError(exchange.failure or "no response in time")
+        except BaseException:
+            exchange.abort()
+            raise
+        return httpx.Response(exchange.status, headers=exchange.headers, stream=_Stream(exchange, silence))
+
+    async def aclose(self) -> None:
+        self._sender.close()
+
+
+class _Stream(httpx.AsyncByteStream):
+    def __init__(self, exchange: Exchange, silence: float) -> None:
+        self._exchange = exchange
+        self._silence = silence
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            while chunk := await self._exchange.read(self._silence):
+                yield chunk
+        except ResponseCut:
+            raise httpx.ReadError(self._exchange.failure) from None
+
+    async def aclose(self) -> None:
+        self._exchange.abort()

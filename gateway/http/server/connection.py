@@ -1,0 +1,299 @@
+"""A client's connection, as uvicorn's HTTP protocol.
+
+Uvicorn's own loses the body of an h2c request, turns trailers into headers, lowers the case of
+names, chunks for HTTP/1.0 and has no limit on a slow or endless head.
+"""
+
+import asyncio
+import socket
+import struct
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from math import inf
+from time import monotonic
+from typing import cast
+from urllib.parse import unquote
+
+from gateway.aio.alarm import Alarm
+from gateway.aio.tasks import wake
+from gateway.config.schema import Limits
+from gateway.core.problems import Problem
+from gateway.core.request import Head
+from gateway.http.asgi import EXTENSION, App, Client, Scope, Send
+from gateway.http.server.cycle import HIGH_WATER, Cycle
+from gateway.http.server.reader import RequestReader
+
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+_UNREADABLE = Head(method="-", target=b"", headers=[])
+_MAX_PIPELINED = 64
+# Closing on unread bytes resets the connection, and the client would lose an early answer.
+_LINGER = 30.0
+# A request may be on its way on an idle connection when the gateway is told to stop.
+_IDLE_GRACE = 0.5
+
+
+@dataclass
+class ServerState:
+    """What a worker's connections share."""
+
+    app: App
+    refuse: Callable[[Problem, Client, Send], Awaitable[None]]  # answers a request that is too broken to have a scope
+    limits: Limits
+    connections: set["ClientConnection"] = field(default_factory=set)
+    tasks: dict[Cycle, asyncio.Task[None]] = field(default_factory=dict)
+    closing: bool = False  # each connection's next response is its last
+
+
+class ClientConnection(RequestReader, asyncio.Protocol):
+    def __init__(self, server: ServerState, **_uvicorn: object) -> None:
+        super().__init__(server.limits.max_header_size)
+        self._server = server
+        self._limits = server.limits
+        self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm(self._on_alarm)
+        self._stall: asyncio.TimerHandle | None = None
+        self._queue: deque[Cycle] = deque()
+        self._queued_bytes = 0
+        self._answering: Cycle | None = None
+        self._reading: Cycle | None = None
+        self._timing_head = False
+        self._paused = False
+        self._ended = False  # no more requests will be answered
+        self.writable: asyncio.Future[None] | None = None
+
+    # asyncio's callbacks
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        peer = transport.get_extra_info("peername")
+        # Twice the requests, so that a full worker can still say `overloaded`.
+        if not peer or len(self._server.connections) >= max(2 * self._limits.max_in_flight, 1000):
+            self._ended = True
+            self._transport.abort()
+            return
+        self._server.connections.add(self)
+        self._peer = peer[0].removeprefix("::ffff:"), peer[1]
+        self._address = transport.get_extra_info("sockname")[:2]
+        self._scheme = "https" if transport.get_extra_info("sslcontext") else "http"
+        self._alarm.set(monotonic() + (_IDLE_GRACE if self._server.closing else self._limits.header_timeout))
+
+    def data_received(self, data: bytes) -> None:
+        if self._ended:
+            return
+        self.feed(data)
+        if self._answering is None:
+            self._next()
+        elif self._queue:
+            self._queued_bytes += len(data)
+            if self._queued_bytes > HIGH_WATER:
+                self._pause()
+
+    def eof_received(self) -> bool:
+        cycle = self._answering
+        # An old client closes its half, and waits. Any other has left.
+        return bool(cycle and cycle.complete and not cycle.keep_alive and self._scheme == "http")
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._ended = True
+        self._server.connections.discard(self)
+        self.stop_reading()
+        self._alarm.close()
+        self._queue.clear()
+        self.resume_writing()
+        if self._answering:
+            self._answering.leave()
+        self._answering = self._reading = None
+
+    def pause_writing(self) -> None:
+        self.writable = self._loop.create_future()
+        self._stall = self._loop.call_later(self._limits.body_timeout, self._transport.abort)
+
+    def resume_writing(self) -> None:
+        wake(self.writable)
+        if self._stall:
+            self._stall.cancel()
+        self.writable = self._stall = None
+        if self._answering is None and not self._ended:
+            self._next()
+
+    # What the reader finds
+
+    def on_request(self, head: Head, *, keep_alive: bool, expects_continue: bool) -> None:
+        self._timing_head = False
+        self._reading = Cycle(self, head, keep_alive=keep_alive, expects_continue=expects_continue)
+        self._queue.append(self._reading)
+
+    def on_data(self, data: bytes) -> None:
+        if cycle := self._reading:
+            cycle.chunks.append(data)
+            cycle.buffered += len(data)
+            if cycle.buffered > HIGH_WATER:
+                self._pause()
+            if cycle.waiter:
+                wake(cycle.waiter)
+
+    def on_request_complete(self) -> None:
+        if cycle := self._reading:
+            self._reading = None
+            cycle.complete = True
+            if cycle.waiter:
+                wake(cycle.waiter)
+            if not cycle.keep_alive or len(self._queue) >= _MAX_PIPELINED:
+                cycle.keep_alive = False
+                self.stop_reading()
+
+    def on_malformed(self, problem: Problem) -> None:
+        if self._reading is None:
+            self.on_request(_UNREADABLE, keep_alive=False, expects_continue=False)
+        assert self._reading
+        self._reading.failure = problem
+        wake(self._reading.waiter)
+
+    # What a cycle needs
+
+    @property
+    def closing(self) -> bool:
+        return self._server.closing
+
+    def read_on(self) -> None:
+        if self._queued_bytes <= HIGH_WATER:
+            self._resume()
+
+    def write(self, data: bytes) -> None:
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def wait_for_body(self, cycle: Cycle) -> None:
+        assert cycle.waiter
+        if cycle.complete:  # the app is listening for a hang-up
+            await cycle.waiter
+            return
+        self._resume()
+        if not cycle.head.websocket:
+            self._alarm.set(monotonic() + self._limits.body_timeout)
+        await cycle.waiter
+        if cycle is self._answering:
+            self._alarm.due = inf
+
+    def write_last(self, cycle: Cycle, data: bytes) -> None:
+        self._answering = None
+        if cycle.waiter:
+            wake(cycle.waiter)
+        if cycle.keep_alive:
+            # Together with the other answers of this turn: system calls in a row cost a tenth less CPU in all.
+            self._loop.call_soon(self.write, data)
+            self._next()
+            return
+        self.write(data)
+        if (cycle.complete and not self._queue) or cycle.tunnel or self._transport.is_closing():
+            self._close(self._limits.body_timeout)
+        else:
+            self._ended = True
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
+            self._resume()
+            self._alarm.set(monotonic() + (_IDLE_GRACE if self._server.closing else _LINGER))
+
+    # The connection's own life
+
+    def _next(self) -> None:
+        if self.writable:
+            self._pause()  # a client that doesn't read gets no more answers
+            self._alarm.due = inf
+        elif self._queue:
+            cycle = self._answering = self._queue.popleft()
+            if not self._queue:
+                self._queued_bytes = 0
+            if self._paused and cycle.buffered <= HIGH_WATER:
+                self.read_on()
+            self._alarm.due = inf
+            self._server.tasks[cycle] = self._loop.create_task(self._serve(cycle))
+        else:
+            if self._paused:
+                self._resume()
+            if self.in_head:
+                if not self._timing_head:
+                    self._timing_head = True
+                    self._alarm.set(monotonic() + self._limits.header_timeout)
+            elif self._alarm.due == inf:
+                self._alarm.set(monotonic() + (_IDLE_GRACE if self._server.closing else self._limits.keep_alive))
+
+    def _scope(self, cycle: Cycle) -> Scope:
+        head = cycle.head
+        path, _, query = head.target.partition(b"?")
+        return {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": head.version,
+            "method": head.method,
+            "scheme": self._scheme,
+            "path": unquote(path) if 37 in path else path.decode("latin-1"),  # 37 is "%"
+            "raw_path": path,
+            "query_string": query,
+            "headers": [(name.lower(), value) for name, value in head.headers],
+            "client": self._peer,
+            "server": self._address,
+            "extensions": {EXTENSION: {"client": cycle}},
+        }
+
+    async def _serve(self, cycle: Cycle) -> None:
+        try:
+            if cycle.failure:
+                await self._server.refuse(cycle.failure, cycle, cycle.send)
+            else:
+                await self._server.app(self._scope(cycle), cycle.receive, cycle.send)
+        finally:
+            del self._server.tasks[cycle]
+            if not cycle.finished:
+                self._cut(cycle)
+
+    def _cut(self, cycle: Cycle) -> None:
+        """Ends a response so that the client can tell that it is not whole."""
+        if cycle.legacy and not self._transport.is_closing():
+            # Its body may end with the connection, so only a reset says so.
+            self._transport.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            )
+            self._transport.abort()
+        self._close(self._limits.body_timeout)
+
+    def _close(self, patience: float) -> None:
+        """Aborts if what is unsent has not gone in `patience` seconds."""
+        self._ended = True
+        self._transport.close()
+        self._alarm.set(monotonic() + patience)
+
+    def _on_alarm(self) -> None:
+        if self._ended:
+            self._transport.abort()
+        elif self._answering or self.in_head:
+            if self._answering is None or self._answering is self._reading:
+                self._refuse(
+                    Problem("request_timeout", "The request arrived too slowly, and was dropped. Send it again.")
+                )
+            if self._answering is None:
+                self._next()
+        else:
+            # A slow client gets time for the end of its response. TLS's goodbye may never come.
+            self._close(self._limits.body_timeout if self._transport.get_write_buffer_size() else _IDLE_GRACE)
+
+    def _pause(self) -> None:
+        if not self._paused and not self._transport.is_closing():
+            self._paused = True
+            self._transport.pause_reading()
+
+    def _resume(self) -> None:
+        if self._paused and not self._transport.is_closing():
+            self._paused = False
+            self._transport.resume_reading()
+
+    def shutdown(self) -> None:
+        """Once the server is closing: ends what would not end with a response."""
+        if self._answering and self._answering.tunnel:
+            self._transport.close()  # a WebSocket never ends by itself, and its client reconnects
+        elif not self._answering and not self.in_head and not self._transport.get_write_buffer_size():
+            self._alarm.set(monotonic() + _IDLE_GRACE)
+
+    def abort(self) -> None:
+        self._transport.abort()

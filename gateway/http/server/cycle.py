@@ -1,0 +1,147 @@
+"""One request and its response on a client's connection: ASGI's `receive` and `send`."""
+
+import asyncio
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Protocol
+
+from gateway.aio.tasks import wake
+from gateway.core.headers import BODILESS, Headers, serialize
+from gateway.core.problems import Problem
+from gateway.core.request import Head
+from gateway.http.asgi import Message, Receive, Send
+
+# A connection stops reading while it holds more than this that the app has not taken.
+HIGH_WATER = 64 * 1024
+
+_STATUS_LINES = {status.value: b"HTTP/1.1 %d %b" % (status.value, status.phrase.encode()) for status in HTTPStatus}
+
+
+class Connection(Protocol):
+    """What a cycle needs of its connection."""
+
+    writable: asyncio.Future[None] | None
+
+    @property
+    def closing(self) -> bool: ...
+    def write(self, data: bytes) -> None: ...
+    def write_last(self, cycle: "Cycle", data: bytes) -> None: ...
+    def read_on(self) -> None: ...
+    async def wait_for_body(self, cycle: "Cycle") -> None: ...
+
+
+class Cycle:
+    """It is also the `Client` of our ASGI extension."""
+
+    __slots__ = (
+        "_chunked", "_connection", "_response_head", "_silent", "buffered", "chunks", "complete", "expects_continue",
+        "failure", "finished", "gone", "head", "keep_alive", "legacy", "on_leave", "taken", "tunnel", "waiter",
+    )  # fmt: skip
+
+    def __init__(self, connection: Connection, head: Head, *, keep_alive: bool, expects_continue: bool) -> None:
+        self._connection = connection
+        self.head = head
+        self.legacy = head.version == "1.0"
+        self.keep_alive = keep_alive
+        self.expects_continue = expects_continue
+        self.tunnel = False  # the upstream has accepted the WebSocket
+        self.gone = False
+        self.on_leave: Callable[[], None] | None = None
+
+        self.chunks: list[bytes] = []
+        self.buffered = 0
+        self.complete = False  # the request is whole
+        self.failure: Problem | None = None  # or never will be
+        self.taken = False  # the app has had all of it
+        self.waiter: asyncio.Future[None] | None = None
+
+        self._response_head = b""
+        self._silent = head.method == "HEAD"
+        self._chunked = False
+        self.finished = False  # the response is whole
+
+    def leave(self) -> None:
+        self.gone = True
+        wake(self.waiter)
+        if self.on_leave:
+            self.on_leave()
+
+    async def receive(self) -> Message:
+        while not self.chunks and (self.taken or not self.complete):
+            if self.failure or self.gone or self.finished:
+                return {"type": "http.disconnect"}
+            if self.expects_continue and not self.complete:
+                # Only now, so that a request refused for its head is never uploaded.
+                self.expects_continue = False
+                self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if self.waiter is None or self.waiter.done():
+                self.waiter = asyncio.get_running_loop().create_future()
+            await self._connection.wait_for_body(self)
+        body = b"".join(self.chunks)
+        self.chunks.clear()
+        if self.buffered > HIGH_WATER:
+            self._connection.read_on()  # even if the body is whole: only a read shows that the client has left
+        self.buffered = 0
+        self.taken = self.complete
+        return {"type": "http.request", "body": body, "more_body": not self.complete}
+
+    def small_body(self, receive: Receive) -> bytes | None:
+        if not self.complete or self.taken or self.buffered > HIGH_WATER or receive != self.receive:
+            return None
+        body, self.chunks, self.taken = b"".join(self.chunks), [], True
+        return body
+
+    async def send(self, message: Message) -> None:
+        if self.gone or self.finished:
+            return
+        if message["type"] == "http.response.start":
+            self._start(message["status"], message.get("headers", ()))
+            return
+        more = message.get("more_body", False)
+        self._write(message.get("body", b""), more)
+        if more and self._connection.writable:
+            await asyncio.shield(self._connection.writable)
+
+    def respond(self, send: Send, status: int, headers: Headers, body: bytes) -> bool:
+        if send != self.send:
+            return False
+        if not self.gone:
+            self._start(status, headers)
+            self._write(body, False)
+        return True
+
+    def _write(self, body: bytes, more: bool) -> None:
+        if self._silent:
+            body = b""
+        elif self._chunked:
+            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"" if more else b"0\r\n\r\n")
+        head, self._response_head = self._response_head, b""
+        if more:
+            self._connection.write(head)
+            self._connection.write(body)  # apart, since joining would copy a body that many clients share
+        else:
+            self.finished = True
+            self._connection.write_last(self, head + body)
+
+    def _start(self, status: int, headers: Headers) -> None:
+        self.expects_continue = False
+        head = serialize(_STATUS_LINES.get(status) or b"HTTP/1.1 %d " % status, headers)
+        if status == 101:
+            self.tunnel = True
+            self._response_head = head
+            return
+        framing = b""
+        if status in BODILESS:
+            self._silent = True
+        elif not self._silent and b"\r\ncontent-length:" not in head.lower():
+            if self.legacy:
+                self.keep_alive = False
+            else:
+                self._chunked = True
+                framing = b"Transfer-Encoding: chunked\r\n"
+        if not self.keep_alive or not self.complete or self._connection.closing:
+            self.keep_alive = False
+            framing += b"Connection: close\r\n"
+        elif self.legacy:
+            framing += b"Connection: keep-alive\r\n"
+        self._response_head = b"%b%b\r\n" % (head[:-2], framing) if framing else head

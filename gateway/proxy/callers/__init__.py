@@ -1,0 +1,1 @@
+"""The ways to find out who sent a request, behind one interface."""

@@ -1,0 +1,67 @@
+"""All that a reload replaces. A request keeps the route that it began with."""
+
+import contextlib
+import ipaddress
+from functools import lru_cache
+from typing import NamedTuple
+
+from gateway.config.routing import Plan, plans
+from gateway.config.schema import Settings, UpstreamSettings
+from gateway.core.request import Peer
+from gateway.core.routes import Router
+from gateway.core.rules import Rules
+from gateway.http.client.upstream import Upstream
+from gateway.proxy.callers.interface import Callers, FieldCallers
+from gateway.proxy.callers.jwks import KeySet
+from gateway.proxy.callers.tokens import JwtCallers
+
+
+class Route(NamedTuple):
+    rules: Rules
+    upstream: Upstream
+    callers: Callers
+
+
+class RouteTable:
+    def __init__(self, settings: Settings, before: "RouteTable | None" = None) -> None:
+        self._networks = settings.trusted_proxies
+        self.peer = lru_cache(maxsize=1024)(self._peer)
+        self._upstreams: dict[UpstreamSettings, Upstream] = {}
+        self._key_sets: dict[str, KeySet] = {}
+        routes = []
+        for plan in plans(settings):
+            if plan.upstream not in self._upstreams:
+                self._upstreams[plan.upstream] = Upstream(plan.upstream)
+            routes.append(
+                (plan.pattern, Route(plan.rules, self._upstreams[plan.upstream], self._callers(plan, before)))
+            )
+        self.names = [route.rules.route for _, route in routes]
+        self.match = Router(routes[:-1], routes[-1][1]).match
+
+    def _callers(self, plan: Plan, before: "RouteTable | None") -> Callers:
+        if not plan.jwt:
+            return FieldCallers(plan.rules)
+        url = plan.jwt.jwks_url
+        if url and url not in self._key_sets:
+            # Kept over a reload, which must work while the issuer is down.
+            self._key_sets[url] = (before and before._key_sets.get(url)) or KeySet(url)
+        return JwtCallers(plan.jwt, self._key_sets[url] if url else None)
+
+    def _peer(self, address: str, scheme: str) -> Peer:
+        trusted = False
+        with contextlib.suppress(ValueError):  # another ASGI server may listen on a Unix socket
+            trusted = any(ipaddress.ip_address(address) in network for network in self._networks)
+        return Peer(address.encode() or b"unknown", scheme.encode(), trusted)
+
+    def start(self) -> None:
+        """Begins the background work, once it is sure that this table will be used."""
+        for key_set in self._key_sets.values():
+            key_set.start()
+
+    def retire(self, successor: "RouteTable | None" = None) -> None:
+        """Ends the background work. Requests that still use the table can finish."""
+        for upstream in self._upstreams.values():
+            upstream.close()
+        for url, key_set in self._key_sets.items():
+            if not successor or url not in successor._key_sets:
+                key_set.retire()

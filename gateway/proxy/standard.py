@@ -1,0 +1,72 @@
+"""Stands in for our ASGI extension under a server that doesn't offer it."""
+
+import asyncio
+from collections.abc import Callable
+from urllib.parse import quote
+
+from gateway.core.headers import Headers
+from gateway.core.problems import Problem
+from gateway.core.request import Head
+from gateway.http.asgi import Message, Receive, Scope, Send
+
+
+class StandardClient:
+    failure: Problem | None = None  # such a server answers broken requests itself
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.head = _head(scope)
+        self.gone = False
+        self.on_leave: Callable[[], None] | None = None
+        self._send = send
+        self._finished = False
+        self._messages: asyncio.Queue[Message] = asyncio.Queue(1)
+        self.receive = self._messages.get
+        self._listening = asyncio.create_task(self._listen(receive))
+
+    async def _listen(self, receive: Receive) -> None:
+        while (message := await receive())["type"] == "http.request":
+            await self._messages.put(message)
+        self._leave()
+        await self._messages.put(message)
+
+    def _leave(self) -> None:
+        self.gone = True
+        if self.on_leave:
+            self.on_leave()
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [(name.lower(), value) for name, value in message["headers"]]
+        else:
+            message["body"] = bytes(message["body"])
+            self._finished = not message["more_body"]
+        try:
+            await self._send(message)
+        except OSError:
+            self._leave()
+
+    def small_body(self, receive: Receive) -> bytes | None:
+        return None
+
+    def respond(self, send: Send, status: int, headers: Headers, body: bytes) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._listening.cancel()
+
+    def raise_if_cut(self) -> None:
+        """An error is ASGI's only way to say that a response is not whole."""
+        if not self._finished and not self.gone:
+            raise ConnectionAbortedError("the upstream's response was cut")
+
+
+def _head(scope: Scope) -> Head:
+    target = scope.get("raw_path") or quote(scope["path"]).encode()
+    if query := scope["query_string"]:
+        target += b"?" + query
+    headers = [(name, value) for name, value in scope["headers"]]
+    method, version = scope["method"], scope["http_version"]
+    sized = any(name == b"content-length" for name, _ in headers)
+    if not version.startswith("1") and not sized and method not in ("GET", "HEAD"):
+        headers.append((b"transfer-encoding", b"chunked"))  # from HTTP/2 on, a body needs no header
+    return Head(method=method, target=target, version=version, headers=headers)

@@ -1,0 +1,146 @@
+"""The main process: it opens the ports, runs the workers and the admin port, reloads and stops."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from gateway import __version__
+from gateway.admin.app import make_admin
+from gateway.admin.records import KeyAdmin
+from gateway.aio.tasks import Tasks
+from gateway.config.document import ConfigError
+from gateway.config.loading import Sources
+from gateway.config.reloading import reloaded
+from gateway.runtime.listening import Server, StartError, bind, url_of
+from gateway.runtime.sweeping import sweep_forever
+from gateway.runtime.worker import Worker
+from gateway.runtime.worker_pool import WorkerPool
+from gateway.store.contract import Store, StoreRefused, StoreUnavailable
+from gateway.store.opening import make_store
+from gateway.telemetry.exposition import Health, Report
+from gateway.telemetry.log import Log, event
+
+
+class Gateway:
+    def __init__(self, sources: Sources, log: Log) -> None:
+        self._sources = sources
+        self._log = log
+        self._settings = sources.load()
+        self._tasks = Tasks()
+        self._stop = asyncio.Event()
+        self._interrupted_at = 0.0
+        self._reloading = asyncio.Lock()
+        self._workers: Worker | WorkerPool | None = None
+        kind = "sqlite" if isinstance(self._settings.store.location, Path) else "redis"
+        self.health = Health(kind, loaded_at=time.time())
+
+    async def run(self, on_started: Callable[[str, str], Awaitable[None]] | None = None) -> None:
+        """Serves until a signal. `on_started` gets the URLs of the two ports."""
+        settings = self._settings
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        loop.add_signal_handler(signal.SIGINT, self._on_interrupt)
+        loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.spawn(self._reload_quietly()))
+        _raise_file_limit()
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._reloading:  # an early SIGHUP waits for the workers
+                listener = stack.enter_context(bind(settings.listen, "listen", "--listen"))
+                admin_listener = stack.enter_context(bind(settings.admin.listen, "admin.listen", "--admin-listen"))
+                urls = url_of(listener, "https" if settings.tls else "http"), url_of(admin_listener)
+
+                # A connection of its own, so that an operator's scan never queues ahead of a claim.
+                store = make_store(settings.store)
+                stack.push_async_callback(store.close)
+                stack.push_async_callback(self._tasks.cancel)
+                await self._open(store)
+                workers = Worker(settings, self._log) if settings.workers == 1 else WorkerPool(settings)
+                await workers.start(listener)
+                self._workers = workers
+
+            admin = Server(make_admin(self, KeyAdmin(store, settings.store), settings.admin.token))
+            await admin.start(admin_listener)
+            stack.push_async_callback(admin.stop)
+            self._tasks.spawn(sweep_forever(store, settings.store, self.health))
+            self._announce(*urls)
+            try:
+                if on_started:
+                    await on_started(*urls)
+                await self._stop.wait()
+            finally:
+                self.health.draining = True
+                event("draining", "Stopping once the running requests are done. A second Ctrl-C cuts them short")
+                await workers.drain()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # only the log is left to write
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
+        event("stopped", "Stopped")
+
+    async def _open(self, store: Store) -> None:
+        try:
+            await store.open()
+            self.health.store_up = True
+        except StoreRefused as refusal:
+            raise StartError(str(refusal)) from None
+        except StoreUnavailable as error:
+            event("store_down", f"The store is down, and keyed requests get 503 until it is up: {error}", logging.ERROR)
+
+    def _announce(self, url: str, admin_url: str) -> None:
+        settings = self._settings
+        location = settings.store.location
+        store = f"{location} (SQLite, one host only)" if isinstance(location, Path) else location.shown
+        message = (
+            f"Oncegate {__version__} listens on {url} for {settings.upstream.url}; admin on {admin_url}; store {store}"
+        )
+        event("started", message, listen=url, admin=admin_url, store=store, workers=settings.workers, pid=os.getpid())
+
+    def _on_interrupt(self) -> None:
+        # Only a person may cut requests short, and wrappers such as sudo and timeout pass one signal on twice.
+        self._interrupted_at = self._interrupted_at or time.monotonic()
+        if self._workers and time.monotonic() > self._interrupted_at + 0.5:
+            self._workers.hurry()
+        self._stop.set()
+
+    async def report(self) -> Report:
+        assert self._workers
+        self.health.workers, self.health.worker_restarts = self._workers.serving, self._workers.restarts
+        return Report(await self._workers.metrics(), self.health)
+
+    async def reload(self) -> list[str]:
+        """Returns the changed settings that need a restart. After a ConfigError the old rules run on."""
+        async with self._reloading:
+            assert self._workers
+            try:
+                settings, need_restart = reloaded(self._settings, await asyncio.to_thread(self._sources.load))
+                await self._workers.reload(settings)
+            except (ConfigError, ValueError) as error:
+                self.health.reload_ok = False
+                event("reload_failed", f"The reload failed, and the old rules run on:\n{error}", logging.ERROR)
+                raise error if isinstance(error, ConfigError) else ConfigError([str(error)]) from None
+            self._settings = settings
+            self.health.reload_ok = True
+            self.health.loaded_at = time.time()
+            self.health.restart_needed = bool(need_restart)
+            if need_restart:
+                message = f"Reloaded the rules. These need a restart: {', '.join(need_restart)}"
+                event("reloaded", message, logging.WARNING, restart_needed=need_restart)
+            else:
+                event("reloaded", "Reloaded the rules")
+            return need_restart
+
+    async def _reload_quietly(self) -> None:
+        with contextlib.suppress(ConfigError):  # it has been logged
+            await self.reload()
+
+
+def _raise_file_limit() -> None:
+    """The usual soft limit of 1,024 is less than 500 requests."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = hard if hard != resource.RLIM_INFINITY else max(soft, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,155 @@
+"""The engine through every row of core/life.py."""
+
+import asyncio
+import time
+
+import pytest
+import uvloop
+
+from gateway.core import life
+from gateway.core.life import Outcome, Relation, State
+from tests.engine.rig import CLOSE, REFUSE, Rig, response, told, until
+
+
+def never():
+    return asyncio.Event().wait()
+
+
+# What the upstream does, the outcome that it makes, and what the first client is told.
+EXCHANGES = {
+    "refused": ({"before": [REFUSE]}, [], Outcome.NOT_SENT, "upstream_unreachable"),
+    "429": ({}, [response(429)], Outcome.NOT_ACTED, 429),
+    "429, cut": ({}, [response(429, length=9), CLOSE], Outcome.NOT_ACTED, "cut"),
+    "201": ({}, [response(201)], Outcome.ACTED, 201),
+    "500": ({}, [response(500)], Outcome.ACTED, 500),
+    "large": ({}, [response(200, b"x" * 500_000)], Outcome.ACTED, 200),
+    "closed": ({}, [CLOSE], Outcome.UNKNOWN, "outcome_unknown"),
+    "not HTTP": ({}, [b"SSH-2.0\r\n"], Outcome.UNKNOWN, "outcome_unknown"),
+    "201, cut": ({}, [response(201, length=9), CLOSE], Outcome.UNKNOWN, "cut"),
+}
+# Stated again, so that a change to the table has to be made twice.
+LEAVES = {Outcome.NOT_SENT: None, Outcome.NOT_ACTED: None, Outcome.ACTED: "completed", Outcome.UNKNOWN: "unknown"}
+
+
+def test_the_cases_cover_the_tables():
+    assert {outcome for _, _, outcome, _ in EXCHANGES.values()} == set(life.EFFECTS) == set(Outcome)
+    # A takeover has its own cases, and the engine never asks twice with one token.
+    assert set(DUPLICATES) == set(life.VERDICTS) - {Relation.THIS_CLAIM, Relation.TO_TAKE_OVER}
+
+
+@pytest.mark.parametrize("takeover", [False, True])
+@pytest.mark.parametrize("name", EXCHANGES)
+def test_each_outcome(tmp_path, name, takeover):
+    options, steps, outcome, answer = EXCHANGES[name]
+
+    async def run():
+        async with Rig(tmp_path, on_unknown="retry" if takeover else "hold") as rig:
+            if takeover:
+                rig.api.will(CLOSE)
+                await rig.post()
+            rig.api.will(*steps, **options)
+            # A head and a cut that come together may leave room for a whole error.
+            assert await rig.post() in ({answer, "outcome_unknown"} if name == "201, cut" else {answer})
+            assert await rig.state() == (LEAVES[outcome] or ("unknown" if takeover else None))
+            assert rig.api.received == takeover + (outcome is not Outcome.NOT_SENT)
+
+    uvloop.run(run())
+
+
+# A second request, and its answer while the first is in flight, unknown and completed.
+DUPLICATES = {
+    Relation.SAME_REQUEST: ({}, ["request_in_progress", "outcome_unknown", 201]),
+    Relation.OTHER_REQUEST: ({"body": b"other"}, ["key_reused"] * 3),
+    Relation.OTHER_CALLER: ({"caller": "bob"}, ["request_in_progress", "outcome_unknown", "caller_changed"]),
+    Relation.UNRELATED: ({"caller": "bob", "body": b"other"}, [202] * 3),
+}
+
+
+@pytest.mark.parametrize("state", State)
+@pytest.mark.parametrize("relation", DUPLICATES)
+def test_each_verdict(tmp_path, relation, state):
+    second, answers = DUPLICATES[relation]
+
+    async def run():
+        async with Rig(tmp_path, wait="0s") as rig:
+            rig.api.will({State.IN_FLIGHT: never, State.UNKNOWN: CLOSE, State.COMPLETED: response(201)}[state])
+            rig.api.will(response(202))
+            first = asyncio.create_task(rig.post())
+            await (until(lambda: rig.api.received) if state is State.IN_FLIGHT else first)
+            assert await rig.post(**second) == answers[list(State).index(state)]
+            assert rig.api.received == 1 + (relation is Relation.UNRELATED)
+            first.cancel()
+            await asyncio.wait([first])
+
+    uvloop.run(run())
+
+
+@pytest.mark.parametrize(
+    ("moment", "answer", "state"),
+    [
+        ("connecting", "overloaded", None),
+        ("sent", "outcome_unknown", "unknown"),
+        ("mid-response", "cut", "unknown"),
+        ("writing the record", 201, "completed"),
+    ],
+)
+def test_a_cancellation_settles_by_the_same_table(tmp_path, moment, answer, state):
+    async def run():
+        async with Rig(tmp_path) as rig:
+            messages, complete = [], rig.store.complete
+
+            async def cancel():
+                task.cancel()
+                await never()
+
+            async def cancel_once_the_client_has_a_part():
+                await until(lambda: messages)
+                await cancel()
+
+            if moment == "connecting":
+                rig.api.will(before=[cancel])
+            elif moment == "sent":
+                rig.api.will(cancel)
+            elif moment == "mid-response":
+                rig.api.will(response(201, length=9), cancel_once_the_client_has_a_part)
+            else:
+                rig.api.will(response(201))
+                rig.store.complete = lambda *arguments: (task.cancel(), complete(*arguments))[1]
+            task = asyncio.create_task(rig.post(messages=messages))
+            await asyncio.wait([task])
+            assert (task.cancelled(), told(messages), await rig.state()) == (True, answer, state)
+
+    uvloop.run(run())
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_an_owner_whose_lease_ran_out_sends_only_if_the_key_is_still_its_own(tmp_path, released):
+    async def run():
+        async with Rig(tmp_path, lease="500ms") as rig:
+
+            async def stall():
+                if released:  # by an operator, who saw it unknown
+                    (record,) = await rig.records()
+                    lease = next(iter(rig.engine._renewer._held))
+                    rig.engine._renewer.drop(lease)
+                    await rig.store.abandon(lease.claim)
+                    assert await rig.store.overrule((await rig.store.load(record.ref))[0], None)
+                rig.engine._renewer._held.clear()
+                time.sleep(0.5)  # noqa: ASYNC251 - the whole process stands still, as a frozen one does
+
+            rig.api.will(response(200), before=[stall])
+            rig.api.will(response(201))
+            assert (await rig.post(), rig.api.received) == (("request_in_progress", 0) if released else (201, 1))
+
+    uvloop.run(run())
+
+
+def test_waiters_take_over_an_unknown_key_one_at_a_time(tmp_path):
+    async def run():
+        async with Rig(tmp_path, on_unknown="retry") as rig:
+            rig.api.will(lambda: until(lambda: rig.engine.waiters.count == 9), CLOSE)
+            rig.api.will(response(201))
+            answers = await asyncio.gather(*(rig.post() for _ in range(10)))
+            assert (answers.count(201), answers.count("outcome_unknown"), rig.api.received) == (9, 1, 2)
+
+    uvloop.run(run())
