@@ -34,8 +34,8 @@ defaults:                          # for every request; a route overrides any of
   methods: [POST, PATCH]
   key: header:Idempotency-Key      # json:/pointer | form:name | query:name | content | a list, joined
   require_key: false
-  caller: credentials              # none | header:Name | cookie:name | a list | {jwt: {...}}
-  fingerprint: request             # none | {ignore: [/json/pointer]}
+  caller: credentials              # none | header:Name | cookie:name | a list | {ignore, fields, jwt or auth}
+  fingerprint: request             # none | {ignore: [/json/pointer, query:name, form:name]}
   ttl: 24h
   unknown_ttl: 30d
   replay: response                 # status

@@ -3,15 +3,18 @@
 import re
 from pathlib import Path
 
+from gateway.config.caller_schema import Auth, CallerSettings, Jwt
 from gateway.config.loading import SECTIONS
-from gateway.config.rule_schema import FirstOf, Ignore, Jwt, RuleSettings
+from gateway.config.rule_schema import FirstOf, Ignore, RuleSettings
 from gateway.config.schema import RouteSettings, Settings
+from gateway.config.section import settings_of
 
 PAGE = Path(__file__).parents[1] / "docs/configuration.md"
 _TABLES = {
     "top": [("", Settings)],
     **{name: [(f"{name}.", model)] for name, model in SECTIONS.items()},
-    "defaults": [("", RuleSettings), ("key.", FirstOf), ("fingerprint.", Ignore), ("caller.jwt.", Jwt)],
+    "defaults": [("", RuleSettings), ("key.", FirstOf), ("fingerprint.", Ignore)],
+    "caller": [("caller.", CallerSettings), ("caller.jwt.", Jwt), ("caller.auth.", Auth)],
     "routes": [("", RouteSettings)],
 }
 
@@ -29,7 +32,7 @@ def _table(name):
     rows = [
         f"| `{prefix}{setting}` | {'' if model in (FirstOf, Ignore) else _default(field)} | {field.description} |\n"
         for prefix, model in _TABLES[name]
-        for setting, field in model.model_fields.items()
+        for setting, field in settings_of(model).items()
         if not (model is RouteSettings and setting in RuleSettings.model_fields)
     ]
     return f"<!-- {name} -->\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"

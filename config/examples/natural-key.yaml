@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../schema.json
 upstream: http://127.0.0.1:3000
 defaults:
-  caller: header:Authorization
+  caller: header:X-Api-Key   # it must never change for one caller, as a token or a session cookie does
 routes:
   - name: signup
     path: /users

@@ -3,6 +3,7 @@ upstream: http://127.0.0.1:3000
 routes:
   - name: purchase
     path: /purchase
-    key: form:request_id     # <input type="hidden" name="request_id">, new for each rendering
+    key: form:request_id     # <input type="hidden" name="request_id">, a new UUID for each rendering
     require_key: true
-    caller: cookie:session
+    fingerprint:             # the CSRF fields of Django, Flask-WTF, Rails and Laravel
+      ignore: [form:csrfmiddlewaretoken, form:csrf_token, form:authenticity_token, form:_token]

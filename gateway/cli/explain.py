@@ -10,12 +10,18 @@ from gateway.config.loading import Sources
 from gateway.config.routing import Plan, plans
 from gateway.config.showing import show
 from gateway.core.admission import Pass, Refuse, admit
+from gateway.core.callers.names import Kind
+from gateway.core.callers.rule import FieldName
 from gateway.core.headers import values_of
 from gateway.core.problems import Problem
 from gateway.core.request import Head, Peer, Request, parse_request
 from gateway.core.routes import Router
 
 _MAX_BODY = 2**32
+_UNCHECKED = {
+    "jwt": ", if its token is valid (not checked here)",
+    "auth": ", if the API knows the caller (not asked here)",
+}
 
 
 def explain(
@@ -43,6 +49,9 @@ def explain(
     plan = Router([(plan.pattern, plan) for plan in routes], fallback).match(request.host, request.segments)
     route = plan.rules.route + (" (no route matches)" if plan is fallback else "")
     print_pairs([("Route", route), ("Upstream", plan.upstream.url), *_decide(plan, request, body)])
+    if fields := _fields(plan, request):
+        print("\nFields")
+        print_pairs(fields, "  ")
     print("\nSettings")
     print_pairs([(name, show(name, value)) for name, value in plan.settings], "  ")
 
@@ -58,6 +67,24 @@ def _decide(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object
     result = "forwarded, and counted" if observing else "protected"
     return [
         ("Key", admission.identity.key),
+        ("Key kind", "random" if admission.identity.random else "plain"),
         ("Fingerprint", admission.identity.fingerprint.hex()),
-        ("Result", result + (", if its bearer token is valid (not checked here)" if plan.jwt else "")),
+        ("Caller rule", "stable" if plan.rules.caller.stable else "not stable"),
+        ("Result", result + _UNCHECKED.get(plan.rules.caller.kind, "")),
     ]
+
+
+def _fields(plan: Plan, request: Request) -> list[tuple[str, object]]:
+    """What the route's caller rule makes of each header and cookie."""
+    rule = plan.rules.caller
+    lines: list[tuple[str, object]] = []
+    for field in rule.sort_fields(request):
+        name = FieldName(field.place, field.name)
+        if rule.kind == "credentials":
+            lines.append((str(name), field.kind))
+        elif rule.kind == "auth":
+            lines.append((str(name), field.kind if field.kind is Kind.HARMLESS else "sent to caller.auth.url"))
+        else:
+            used = name == rule.token if rule.kind == "jwt" else name in rule.fields
+            lines.append((str(name), "names the caller" if used else "not looked at"))
+    return lines

@@ -10,8 +10,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config import routing
+from gateway.config.caller_schema import Auth, CallerSettings, Jwt
 from gateway.config.document import Document, Place
-from gateway.config.rule_schema import FirstOf, Ignore, Jwt, JwtCaller, RuleSettings
+from gateway.config.rule_schema import FirstOf, Ignore, RuleSettings
 from gateway.config.schema import (
     AdminSettings,
     Limits,
@@ -21,6 +22,7 @@ from gateway.config.schema import (
     TlsSettings,
     UpstreamSettings,
 )
+from gateway.config.section import settings_of
 from gateway.config.values import suggest
 
 M = TypeVar("M", bound=BaseModel)
@@ -30,7 +32,8 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "store": StoreSettings, "defaults": RuleSettings,
 }  # fmt: skip
 _NESTED: dict[str, type[BaseModel]] = {
-    **SECTIONS, "routes": RouteSettings, "key": FirstOf, "caller": JwtCaller, "jwt": Jwt, "fingerprint": Ignore,
+    **SECTIONS, "routes": RouteSettings, "key": FirstOf, "fingerprint": Ignore, "caller": CallerSettings, "jwt": Jwt,
+    "auth": Auth,
 }  # fmt: skip
 
 VARIABLES: dict[str, tuple[str, ...]] = {
@@ -145,10 +148,10 @@ def _explain(details: ErrorDetails, place: Place) -> str:
 def _unknown(place: Place) -> str:
     *parents, name = (step for step in place if isinstance(step, str))
     model = _NESTED.get(parents[-1], Settings) if parents else Settings
-    homes = [section for section, other in _NESTED.items() if name in other.model_fields]
+    homes = [section for section, other in _NESTED.items() if name in settings_of(other)]
     if name in Settings.model_fields:
         return "is not a setting here; did you mean to put it at the top level?"
-    hint = suggest(name, model.model_fields)
+    hint = suggest(name, settings_of(model))
     if homes and not (parents and hint):
         return f"is not a setting here; did you mean to put it under {' or '.join(homes)}?"
-    return f"is not a setting{hint or '; here there are: ' + ', '.join(model.model_fields)}"
+    return f"is not a setting{hint or '; here there are: ' + ', '.join(settings_of(model))}"

@@ -17,7 +17,7 @@ _WEBHOOK: dict[str, Any] = {
 
 _KEYS: dict[str, Any] = {
     "github": "header:X-GitHub-Delivery",
-    "shopify": "header:X-Shopify-Event-Id",
+    "shopify": {"first_of": ["header:X-Shopify-Webhook-Id", "header:X-Shopify-Event-Id"]},
     "stripe": "json:/id",
     "standard-webhooks": "header:webhook-id",
     "sns": "header:x-amz-sns-message-id",
@@ -26,3 +26,9 @@ _KEYS: dict[str, Any] = {
 }
 
 PRESETS = {name: {"key": key, **_WEBHOOK} for name, key in _KEYS.items()}
+
+# These senders give a message one id for all its subscriptions, and each subscription must get it.
+SUBSCRIPTIONS = {
+    "sns": ["header:x-amz-sns-subscription-arn"],
+    "pubsub": ["header:x-goog-pubsub-subscription-name", "json:/subscription"],
+}

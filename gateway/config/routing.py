@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gateway.config.caller_schema import Auth, CallerSettings, Jwt
 from gateway.config.document import Place
-from gateway.config.presets import PRESETS
-from gateway.config.rule_schema import FirstOf, Ignore, Jwt, JwtCaller, RuleSettings
+from gateway.config.presets import PRESETS, SUBSCRIPTIONS
+from gateway.config.rule_schema import FirstOf, Ignore, RuleSettings
 from gateway.config.schema import RouteSettings, Settings, UpstreamSettings
 from gateway.config.values import show_duration
-from gateway.core.callers import CallerRule, parse_field
-from gateway.core.documents import parse_pointer
+from gateway.core.callers.rule import CallerRule, FieldName, is_stable, parse_field
+from gateway.core.content import Ignored, parse_ignored
 from gateway.core.identity import Sameness
 from gateway.core.keys import KeyRule, parse_source
 from gateway.core.releases import ReleaseRule
@@ -29,7 +30,11 @@ class Plan(NamedTuple):
 
     @property
     def jwt(self) -> Jwt | None:
-        return self.settings.caller.jwt if isinstance(self.settings.caller, JwtCaller) else None
+        return self.settings.caller.jwt if isinstance(self.settings.caller, CallerSettings) else None
+
+    @property
+    def auth(self) -> Auth | None:
+        return self.settings.caller.auth if isinstance(self.settings.caller, CallerSettings) else None
 
 
 def plans(settings: Settings) -> list[Plan]:
@@ -37,7 +42,7 @@ def plans(settings: Settings) -> list[Plan]:
     found = []
     for route in [*settings.routes, RouteSettings.model_validate({"name": DEFAULT_ROUTE, "path": "/**"})]:
         effective = _effective(settings.defaults, route)
-        rules = _compile(route.label, effective, webhook=route.preset is not None)
+        rules = _compile(route.label, effective, route.preset)
         found.append(
             Plan(parse_pattern(route.path, route.host_name), effective, rules, route.upstream or settings.upstream)
         )
@@ -55,32 +60,67 @@ def _as_list(value: str | list[str]) -> list[str]:
     return [value] if isinstance(value, str) else value
 
 
-def _key_rule(settings: RuleSettings) -> KeyRule:
+def _key_rule(settings: RuleSettings, preset: str | None = None) -> KeyRule:
     choices = settings.key.first_of if isinstance(settings.key, FirstOf) else [settings.key]
-    return KeyRule(tuple(tuple(map(parse_source, _as_list(choice))) for choice in choices))
+    # A route with a key of its own has said what is the same.
+    within = SUBSCRIPTIONS.get(preset, ()) if preset and settings.key == _PRESETS[preset].key else ()
+    return KeyRule(
+        tuple(tuple(map(parse_source, _as_list(choice))) for choice in choices),
+        lenient=preset is not None,
+        within=tuple(map(parse_source, within)),
+    )
 
 
-def _caller_rule(settings: RuleSettings) -> CallerRule:
+def _caller_rule(settings: RuleSettings, key: KeyRule) -> CallerRule:
     caller = settings.caller
-    if isinstance(caller, JwtCaller):
-        return CallerRule("jwt", (("claim", caller.jwt.claim),))
+    harmless = frozenset(FieldName("header", name) for name in key.headers)
     if caller in ("credentials", "none"):
-        return CallerRule(str(caller))
-    return CallerRule("fields", tuple(map(parse_field, _as_list(caller))))
+        return CallerRule(kind=str(caller), stable=caller == "none", harmless=harmless)
+    if not isinstance(caller, CallerSettings):
+        caller = CallerSettings(fields=_as_list(caller))
+    if caller.ignore:
+        return CallerRule(kind="credentials", stable=False, harmless=harmless.union(map(parse_field, caller.ignore)))
+
+    stable = caller.stable is not False
+    if jwt := caller.jwt:
+        claim = FieldName("claim", jwt.claim.encode())
+        return CallerRule(kind="jwt", stable=stable, fields=(claim,), harmless=harmless, token=parse_field(jwt.from_))
+    if auth := caller.auth:
+        return CallerRule(
+            kind="auth", stable=stable, fields=(FieldName(auth.id, auth.url.encode()),), harmless=harmless
+        )
+    fields = tuple(map(parse_field, caller.fields or ()))
+    if caller.stable is None:
+        # Where equal requests of different people are the rule, a guard would have them block each other.
+        stable = is_stable(fields) or "content" in key.kinds or settings.fingerprint == "none"
+    return CallerRule(kind="fields", stable=stable, fields=fields, harmless=harmless)
 
 
-def _compile(name: str, settings: RuleSettings, webhook: bool) -> Rules:
-    key = _key_rule(settings)
-    ignore = settings.fingerprint.ignore if isinstance(settings.fingerprint, Ignore) else []
+def _ignored(settings: RuleSettings) -> Ignored:
+    entries = [*map(parse_ignored, settings.fingerprint.ignore)] if isinstance(settings.fingerprint, Ignore) else []
+    return Ignored(
+        json=tuple(value for place, value in entries if place == "json"),
+        query=frozenset(value for place, value in entries if place == "query"),
+        form=frozenset(value for place, value in entries if place == "form"),
+    )
+
+
+def _compile(name: str, settings: RuleSettings, preset: str | None) -> Rules:
+    key = _key_rule(settings, preset)
     return Rules(
         route=name,
         mode=settings.mode,
+        webhook=preset is not None,
         methods=frozenset(settings.methods),
         sameness=Sameness(
-            key, webhook or key.kinds != {"header"}, settings.fingerprint != "none", tuple(map(parse_pointer, ignore))
+            key=key,
+            scoped=preset is not None or key.kinds != {"header"},
+            compare=settings.fingerprint != "none",
+            ignore=_ignored(settings),
+            max_unzipped=settings.max_request_size,
         ),
         require_key=settings.require_key,
-        caller=_caller_rule(settings),
+        caller=_caller_rule(settings, key),
         ttl=settings.ttl,
         unknown_ttl=settings.unknown_ttl,
         status_only=settings.replay == "status",
@@ -120,9 +160,12 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
 
 
 def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:
-    if settings.mode != "off" and settings.caller == "credentials":
-        advice = "needs a stated `caller` (header:Name, cookie:name, jwt or none), or users would block each other"
-        if "content" in _key_rule(settings).kinds:
+    key = _key_rule(settings)
+    if settings.mode != "off" and _caller_rule(settings, key).kind == "credentials":
+        advice = (
+            "needs a stated `caller` (header:Name, cookie:name, jwt, auth or none), or users would block each other"
+        )
+        if "content" in key.kinds:
             yield "key", f"`content` {advice}"
         if settings.fingerprint == "none":
             yield "fingerprint", f"`none` {advice}"

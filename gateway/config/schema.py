@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from gateway.config import certificates
 from gateway.config.presets import PRESETS
-from gateway.config.rule_schema import RuleSettings, Section, setting
+from gateway.config.rule_schema import RuleSettings
+from gateway.config.section import Section, setting
 from gateway.config.store_url import RedisUrl, parse_store_url
 from gateway.config.values import (
     Address,

@@ -9,7 +9,11 @@ def show(name: str, value: object) -> str:
     if name == "secret":
         return "(hidden)"
     if isinstance(value, BaseModel):
-        return "{" + ", ".join(f"{part}: {show(part, inner)}" for part, inner in value if inner is not None) + "}"
+        return (
+            "{"
+            + ", ".join(f"{part.rstrip('_')}: {show(part, inner)}" for part, inner in value if inner is not None)
+            + "}"
+        )
     if isinstance(value, list):
         return "[" + ", ".join(show(name, item) for item in value) + "]"
     if isinstance(value, bool):

@@ -176,6 +176,16 @@ def _origin(value: str) -> None:
         raise ValueError("give only scheme, host and port: the upstream gets each path and credential as it was sent")
 
 
+def _endpoint(value: str) -> None:
+    if not value.startswith("/"):
+        try:
+            _http_url(value)
+        except ValueError:
+            raise ValueError("must be a path, as in /me, or an http:// or https:// URL") from None
+    if value.startswith("//") or not re.fullmatch(r"[!-~]+", value) or "#" in value or "@" in urlsplit(value).netloc:
+        raise ValueError("may hold no space, '#', user name or password; percent-encode what is not ASCII")
+
+
 def _method(value: str) -> str:
     if value.upper() not in _METHODS.split():
         raise ValueError(f"{value!r} is not an HTTP method{suggest(value, _METHODS.lower().split())}")
@@ -205,6 +215,7 @@ Flag = Annotated[bool, parsed(_flag, _or_variable({"type": "boolean"}))]
 Duration = Annotated[float, duration()]
 Address = Annotated[Listen, parsed(parse_listen, {"type": ["string", "integer"]})]
 HttpUrl = Annotated[str, checked(_http_url)]
+Endpoint = Annotated[str, checked(_endpoint)]  # a path means the route's upstream
 OriginUrl = Annotated[str, checked(_origin)]
 Method = Annotated[str, parsed(_method)]
 Network = Annotated[ipaddress.IPv4Network | ipaddress.IPv6Network, parsed(ipaddress.ip_network)]

@@ -34,16 +34,17 @@ def key_reused() -> Problem:
 def caller_changed() -> Problem:
     return Problem(
         "caller_changed",
-        "This request has already run with this key, under other credentials. It was not run again, and its response "
-        "is shown only to the first caller. Don't resend it with a new key. If credentials change between attempts, "
-        "the operator can say who the caller is with the route's `caller` setting.",
+        "This request has already been answered under this key, for a caller with other credentials, cookies or "
+        "headers. It was not sent again, and that answer is shown only to the first caller. Check whether it took "
+        "effect before you use a new key. If these change between attempts, the operator can say who the caller is "
+        "with the route's `caller` setting.",
     )
 
 
 def not_stored(status: int) -> Problem:
     return Problem(
         "response_not_stored",
-        f"This request has already run, and was answered with status {status}. That response could not be kept "
+        f"This request has already been answered, with status {status}. That response could not be kept "
         "(see max_response_size). Don't resend it with a new key; fetch the result from the API.",
         original_status=status,
     )
@@ -78,6 +79,10 @@ def store_unavailable() -> Problem:
         "store_unavailable",
         "The key's record could not be reached, so this attempt was not run. Retry with the same key.",
     )
+
+
+def auth_unavailable(what: str) -> Problem:
+    return Problem("auth_unavailable", f"{what} just now. This attempt was not run; retry with the same key.")
 
 
 def overloaded(why: str) -> Problem:

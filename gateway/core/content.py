@@ -1,27 +1,45 @@
 """A request body as key sources and fingerprints read it."""
 
-from collections.abc import Iterator
+import zlib
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
-from python_multipart.multipart import parse_options_header
-
-from gateway.core import documents
+from gateway.core import documents, forms
 from gateway.core.documents import Body, Pointer
 from gateway.core.request import Request
 
-_MAX_PART_HEAD = 8192
+_URLENCODED = b"application/x-www-form-urlencoded"
+_FORM_DATA = b"multipart/form-data"
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """What may differ between two attempts."""
+
+    json: tuple[Pointer, ...] = ()
+    query: frozenset[bytes] = frozenset()
+    form: frozenset[bytes] = frozenset()
+
+
+def parse_ignored(entry: str) -> tuple[str, Any]:
+    """Which member of Ignored an entry belongs to, and its value there."""
+    place, colon, name = (part.strip() for part in entry.partition(":"))
+    if entry.startswith("/") or (colon and place.lower() == "json"):
+        return "json", documents.parse_pointer(entry if entry.startswith("/") else name)
+    if place.lower() not in ("query", "form") or not name:
+        raise ValueError(f"{entry!r} is not a JSON pointer or a field: write /sent_at, query:name or form:name")
+    return place.lower(), name.encode()
 
 
 class Content:
-    __slots__ = ("_body", "_content_type", "_parsed", "media_type")
+    __slots__ = ("_parsed", "body", "content_type", "media_type")
 
     def __init__(self, request: Request, body: Body) -> None:
-        self._body = body
-        self._content_type = b",".join(request.fields.get(b"content-type", ()))
+        self.body = body
+        self.content_type = b",".join(request.fields.get(b"content-type", ()))
+        self.media_type = self.content_type.partition(b";")[0].strip().lower()
         self._parsed: tuple[Any, bool] | None = None
-        self.media_type = self._content_type.partition(b";")[0].strip().lower()
 
     @property
     def claims_json(self) -> bool:
@@ -29,69 +47,50 @@ class Content:
 
     def json(self) -> tuple[Any, bool]:
         if self._parsed is None:
-            self._parsed = documents.parse(self._body)
+            self._parsed = documents.parse(self.body)
         return self._parsed
 
     def form_values(self, name: bytes) -> list[bytes]:
-        if self.media_type == b"application/x-www-form-urlencoded":
-            return urlencoded_values(self._body, name)
-        if self.media_type == b"multipart/form-data":
-            return list(self._multipart_values(name))
+        if self.media_type == _URLENCODED:
+            return forms.urlencoded_values(self.body, name)
+        if self.media_type == _FORM_DATA:
+            return list(forms.multipart_values(self.body, self.content_type, name))
         return []
 
-    def digest(self, ignore: tuple[Pointer, ...]) -> tuple[str, bytes]:
-        """Says how the body was compared, and hashes it. Read keys first: this drops ignored members."""
-        if ignore or self.claims_json:
-            if not ignore and self._parsed is None and (encoded := documents.quick_canonical(self._body)):
-                return "json", sha256(encoded).digest()
-            try:
-                value, repeats = self.json()
-                if not repeats:
-                    return "json", sha256(documents.canonical(value, ignore)).digest()
-            except ValueError:
-                pass
-        if self.media_type.startswith(b"multipart/"):
-            whole = sha256()
-            with memoryview(self._body) as view:
-                for start, end in self._between_boundaries():
-                    whole.update(sha256(view[start:end]).digest())
-            return "multipart", whole.digest()
-        return "bytes", sha256(self._body).digest()
+    def json_digest(self, ignore: tuple[Pointer, ...]) -> bytes | None:
+        """None unless the body can be compared by value. Read keys first: this drops ignored members."""
+        if not ignore and not self.claims_json:
+            return None
+        if not ignore and self._parsed is None and (encoded := documents.quick_canonical(self.body)):
+            return sha256(encoded).digest()
+        try:
+            value, repeats = self.json()
+            return None if repeats else sha256(documents.canonical(value, ignore)).digest()
+        except ValueError:
+            return None
 
-    def _between_boundaries(self) -> Iterator[tuple[int, int]]:
-        """The spans of the preamble, each part and the epilogue."""
-        body = self._body
-        start = 0
-        if boundary := parse_options_header(self._content_type)[1].get(b"boundary"):
-            delimiter = b"\r\n--" + boundary
-            if body[: len(delimiter) - 2] == delimiter[2:]:
-                yield 0, 0
-                start = len(delimiter) - 2
-            while (end := body.find(delimiter, start)) >= 0:
-                yield start, end
-                start = end + len(delimiter)
-        yield start, len(body)
-
-    def _multipart_values(self, name: bytes) -> Iterator[bytes]:
-        body = self._body
-        for start, end in self._between_boundaries():
-            head_end = body.find(b"\r\n\r\n", start, min(end, start + _MAX_PART_HEAD))
-            for line in body[start : max(head_end, start)].split(b"\r\n"):
-                header, _, value = line.partition(b":")
-                if header.lower() == b"content-disposition" and parse_options_header(value)[1].get(b"name") == name:
-                    yield body[head_end + 4 : end]
+    def digest(self, ignore: Ignored) -> tuple[str, bytes]:
+        """Says how the body was compared, and hashes it."""
+        if found := self.json_digest(ignore.json):
+            return "json", found
+        if self.media_type == _URLENCODED:
+            found = forms.urlencoded_digest(self.body, ignore.form)
+        elif self.media_type.startswith(b"multipart/"):
+            form = self.media_type == _FORM_DATA
+            found = forms.multipart_digest(self.body, self.content_type, form=form, ignore=ignore.form)
+        return ("fields", found) if found else ("bytes", sha256(self.body).digest())
 
 
-def urlencoded_values(data: Body, name: bytes) -> list[bytes]:
-    """The values of one field. Unlike `parse_qsl`, this never holds all fields of a large form."""
-    values = []
-    start = 0
-    while start < len(data):
-        end = data.find(b"&", start)
-        if end < 0:
-            end = len(data)
-        field, _, value = data[start:end].replace(b"+", b" ").partition(b"=")
-        if unquote_to_bytes(field) == name:
-            values.append(unquote_to_bytes(value))
-        start = end + 1
-    return values
+def is_zipped(request: Request) -> bool:
+    codings = request.fields.get(b"content-encoding")
+    return bool(codings and len(codings) == 1 and codings[0].strip().lower() in (b"gzip", b"x-gzip", b"deflate"))
+
+
+def unzip(body: Body, limit: int) -> bytes | None:
+    """None unless the body is exactly one gzip or zlib stream, of at most `limit` bytes."""
+    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    try:
+        plain = stream.decompress(body, limit + 1)
+    except zlib.error:
+        return None
+    return plain if stream.eof and not stream.unused_data and len(plain) <= limit else None

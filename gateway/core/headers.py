@@ -41,9 +41,11 @@ def without(headers: Headers, names: Iterable[bytes]) -> Headers:
 def cookies(values: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
     for value in values:
         for pair in value.split(b";"):
-            name, _, content = pair.strip().partition(b"=")
-            if name or content:
+            name, equals, content = pair.strip().partition(b"=")
+            if equals:
                 yield name, content
+            elif name:
+                yield b"", name  # as browsers send a cookie with no name
 
 
 def parse_line(line: str) -> tuple[bytes, bytes]:

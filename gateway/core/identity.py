@@ -4,26 +4,32 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gateway.core.content import Content
+from gateway.core import format1, forms
+from gateway.core.content import Content, Ignored, is_zipped, unzip
 from gateway.core.digest import digest
-from gateway.core.documents import Body, Pointer
+from gateway.core.documents import Body
 from gateway.core.keys import KeyRule
+from gateway.core.life import GUARD_SIZE
+from gateway.core.randomness import is_random
 from gateway.core.request import Request, site
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Sameness:
     key: KeyRule
     # For a key that was not made for the purpose: order 7 may be both paid and shipped.
-    scoped: bool
-    compare: bool  # False under `fingerprint: none`
-    ignore: tuple[Pointer, ...]
+    scoped: bool = False
+    compare: bool = True  # False under `fingerprint: none`
+    ignore: Ignored = Ignored()  # noqa: RUF009
+    max_unzipped: int = 0
 
 
-class Identity(msgspec.Struct, gc=False):
+class Identity(msgspec.Struct, frozen=True, gc=False):
     key: str  # as operators see it
     scope: object  # with the caller, this names the record
-    fingerprint: bytes  # covers the scope too, since the caller guard goes by it
+    # Its first GUARD_SIZE bytes are equal for requests that another caller may not run under this key.
+    fingerprint: bytes
+    random: bool
 
 
 def identify(rule: Sameness, request: Request, body: Body, *, key: list[str] | None = None) -> Identity | None:
@@ -32,15 +38,29 @@ def identify(rule: Sameness, request: Request, body: Body, *, key: list[str] | N
     parts = key or rule.key.find(request, content)
     if parts is None:
         return None
-    host = site(request.host)
-    compared = None
-    if rule.compare or "" in parts:
-        compared = (request.method, host, request.target, content.media_type, content.digest(rule.ignore))
-        if "" in parts:
-            parts = [part or digest(compared).hex() for part in parts]
-    scope = (parts, rule.key.signature, request.method, host, request.segments) if rule.scoped else parts
-    return Identity(":".join(parts), scope, digest(scope, compared if rule.compare else None))
+    place = (request.method, site(request.host), request.segments)
+    within = rule.key.within and rule.key.find_within(request, content)
+    compared = _compared(rule, request, content) if rule.compare or "" in parts else None
+    random = "" not in parts and is_random(":".join(parts))
+    if "" in parts:
+        # Gateways of both formats must file a request under one key, unless only this format knows its settings.
+        named = compared if rule.ignore.query or rule.ignore.form else format1.compared(request, content, rule.ignore)
+        parts = [part or digest(named).hex() for part in parts]
+    scope = (parts, rule.key.signature, place, within) if rule.scoped else parts
+    fingerprint = digest(scope, compared if rule.compare else None)
+    if random and rule.compare:
+        fingerprint = digest(scope, place)[:GUARD_SIZE] + fingerprint[GUARD_SIZE:]
+    return Identity(":".join(parts), scope, fingerprint, random)
+
+
+def _compared(rule: Sameness, request: Request, content: Content) -> object:
+    if is_zipped(request) and (plain := unzip(content.body, rule.max_unzipped)) is not None:
+        content = Content(request, plain)
+    query = request.query
+    if query or rule.ignore.query:
+        query = forms.urlencoded_digest(query, rule.ignore.query) or query
+    return request.method, site(request.host), request.path, query, content.media_type, content.digest(rule.ignore)
 
 
 def record_id(identity: Identity, caller_rule: bytes, caller: object) -> bytes:
-    return digest(identity.scope, caller_rule, caller)
+    return digest(2, identity.scope, caller_rule, caller)  # never the id that format 1 gave

@@ -1,5 +1,6 @@
 """Where a request's idempotency key comes from, and what makes one valid."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +10,21 @@ import http_sf
 import msgspec
 
 from gateway.core import documents
-from gateway.core.content import Content, urlencoded_values
+from gateway.core.content import Content
+from gateway.core.digest import digest
+from gateway.core.forms import urlencoded_values
 from gateway.core.headers import TOKEN
 from gateway.core.problems import Problem
 from gateway.core.request import Request
 
 MAX_LENGTH = 255
+
+# Other names under which the same header arrives. The first that a request has is used.
+SPELLINGS = {
+    b"idempotency-key": (b"x-idempotency-key",),
+    b"webhook-id": (b"svix-id",),
+    b"x-shopify-webhook-id": (b"shopify-webhook-id",),
+}
 
 _VISIBLE = re.compile(rb"[ -~]*")
 _INTEGER = re.compile(rb"-?[0-9]+")
@@ -31,6 +41,10 @@ class Source:
     @cached_property
     def field(self) -> bytes:
         return (self.name.lower() if self.kind == "header" else self.name).encode()
+
+    @cached_property
+    def spellings(self) -> tuple[bytes, ...]:
+        return self.field, *SPELLINGS.get(self.field, ())
 
     @cached_property
     def pointer(self) -> documents.Pointer:
@@ -56,6 +70,10 @@ class KeyRule:
     """The key is the first of `choices` that has all its sources in the request, joined."""
 
     choices: tuple[tuple[Source, ...], ...]
+    # A webhook's id is not ours to refuse, since its sender would drop the event: any length or spelling will do.
+    lenient: bool = False
+    # The same key is another key where the first of these that the request has differs.
+    within: tuple[Source, ...] = ()
 
     def __str__(self) -> str:
         return " or ".join(" + ".join(map(str, choice)) for choice in self.choices)
@@ -74,7 +92,7 @@ class KeyRule:
 
     @cached_property
     def headers(self) -> frozenset[bytes]:
-        return frozenset(source.field for source in self.sources if source.kind == "header")
+        return frozenset(name for source in self.sources if source.kind == "header" for name in source.spellings)
 
     @cached_property
     def signature(self) -> list[tuple[str, bytes]]:
@@ -85,7 +103,7 @@ class KeyRule:
         for choice in self.choices:
             parts = []
             for source in choice:
-                part = _read(source, request, content)
+                part = read_source(source, request, content, lenient=self.lenient)
                 if part is None:
                     break
                 parts.append(part)
@@ -93,15 +111,30 @@ class KeyRule:
                 return parts
         return None
 
+    def find_within(self, request: Request, content: Content) -> str | None:
+        for source in self.within:
+            with contextlib.suppress(Problem):
+                if found := read_source(source, request, content, lenient=True):
+                    return found
+        return None
 
-def _read(source: Source, request: Request, content: Content | None) -> str | None:
+    def as_joined(self, request: Request, key: str) -> str | None:
+        """The whole header, if a proxy had joined its repeats and `key` is one of them."""
+        values = request.fields.get(self.sources[0].field) if self.sources[0].kind == "header" else None
+        whole = values[0].strip(b" \t").decode("latin-1") if values and len(values[0]) > 2 * len(key) else ""
+        return whole if whole.startswith(key) and "," in whole else None
+
+
+def read_source(source: Source, request: Request, content: Content | None, *, lenient: bool = False) -> str | None:
     if source.kind == "header":
-        values = request.fields.get(source.field)
-        if not values:
+        for name in source.spellings:
+            if values := request.fields.get(name):
+                break
+        else:
             return None
-        key = _from_header(source, values[0])
+        key = _from_header(source, values[0], lenient)
         if len(values) > 1:
-            _only(source, {_from_header(source, value) for value in values})
+            _only(source, {_from_header(source, value, lenient) for value in values})
     elif source.kind == "content":
         return ""
     else:
@@ -112,22 +145,46 @@ def _read(source: Source, request: Request, content: Content | None) -> str | No
             key = found.decode()
         except UnicodeError:
             raise _invalid(source, "is not UTF-8 text") from None
-    if not 0 < len(key) <= MAX_LENGTH:
-        raise _invalid(source, f"must have 1 to {MAX_LENGTH} characters, and has {len(key)}")
-    return key
+    if 0 < len(key) <= MAX_LENGTH:
+        return key
+    if lenient:
+        return f"{key[:200]}~{digest(key).hex()}" if key else None
+    raise _invalid(source, f"must have 1 to {MAX_LENGTH} characters, and has {len(key)}")
 
 
-def _from_header(source: Source, value: bytes) -> str:
+def _from_header(source: Source, value: bytes, lenient: bool) -> str:
     value = value.strip(b" \t")
-    if not _VISIBLE.fullmatch(value):
-        raise _invalid(source, "may hold only visible ASCII characters and spaces")
-    if value[:1] != b'"':
-        return value.decode()
+    if 44 in value:  # ","
+        value = _unjoined(value)
+    try:
+        if not _VISIBLE.fullmatch(value):
+            raise _invalid(source, "may hold only visible ASCII characters and spaces")
+        return _unquoted(source, value) if value[:1] == b'"' else value.decode()
+    except Problem:
+        if lenient:
+            return value.decode("latin-1")
+        raise
+
+
+def _unquoted(source: Source, value: bytes) -> str:
     try:
         item: Any = http_sf.parse(value, tltype="item")
     except ValueError:
         raise _invalid(source, "starts with a quote but is not one quoted string") from None
     return str(item[0])
+
+
+def _unjoined(value: bytes) -> bytes:
+    """A proxy may join a repeated header into "K, K". A key such as "7,7" is more likely two numbers."""
+    pieces = value.split(b",")
+    bare = [piece.strip(b' \t"') for piece in pieces]
+    if value.replace(b",", b"").isdigit() and len(bare[0]) < 8:
+        return value
+    for size in range(1, min(len(pieces) // 2, 8) + 1):
+        if bare[0] and bare == bare[:size] * (len(bare) // size):
+            once = b",".join(pieces[:size]).strip(b" \t")
+            return value if once.count(b'"') == 1 else once  # "a,a" in quotes is one key
+    return value
 
 
 def _from_field(source: Source, request: Request, content: Content | None) -> bytes | None:

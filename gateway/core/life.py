@@ -58,21 +58,36 @@ class Ref(msgspec.Struct, frozen=True, gc=False):
     id: bytes  # which caller's record of that key
 
 
+# Records of one key whose fingerprints start alike keep other callers out. For a plain key that means the same
+# request; for a random key, the same method, host and path.
+GUARD_SIZE = 8
+
+
+class Former(NamedTuple):
+    """What format 1 made of the same request. Records of that format are compared with this."""
+
+    id: bytes
+    fingerprint: bytes
+
+
 class Claim(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     ref: Ref
     fingerprint: bytes
     rule: bytes  # the digest of the caller rule
-    stated: bool  # other callers under the same rule are independent
+    stable: bool  # other callers under the same rule are independent
     token: bytes  # proves who owns the record
     lease: int  # in milliseconds, as is the next
     unknown_ttl: int
     meta: bytes
     takes_over: bytes | None = None  # the token of the unknown record that it may replace
+    former: Former | None = None
 
 
 class Stored(Protocol):
     """What the tables need to know of a record."""
 
+    @property
+    def version(self) -> int: ...
     @property
     def id(self) -> bytes: ...
     @property
@@ -96,7 +111,9 @@ class Relation(StrEnum):
     SAME_REQUEST = auto()
     OTHER_REQUEST = auto()
     OTHER_CALLER = auto()  # the caller guard: the same request, maybe by the same person with a new token
+    OTHER_CALLERS_VARIANT = auto()  # likewise, but another request under a random key
     UNRELATED = auto()
+    OLDER_FORMAT = auto()  # the claim can't tell without `former`
 
 
 class Verdict(IntEnum):
@@ -108,6 +125,7 @@ class Verdict(IntEnum):
     OTHER_COMPLETED = 5
     OTHER_UNKNOWN = 6
     WITHDRAWN = 7  # its owner gave the claim up before it reached the store
+    OLDER = 8  # ask again, with `former`
 
 
 def _by_state(in_flight: Verdict, unknown: Verdict, completed: Verdict) -> dict[State, Verdict]:
@@ -115,21 +133,29 @@ def _by_state(in_flight: Verdict, unknown: Verdict, completed: Verdict) -> dict[
 
 
 VERDICTS = {
-    # The record is:                  in flight         unknown                completed
-    Relation.THIS_CLAIM:    _by_state(Verdict.CLAIMED,  Verdict.UNKNOWN,       Verdict.COMPLETED),
-    Relation.TO_TAKE_OVER:  _by_state(Verdict.BUSY,     Verdict.CLAIMED,       Verdict.COMPLETED),
-    Relation.SAME_REQUEST:  _by_state(Verdict.BUSY,     Verdict.UNKNOWN,       Verdict.COMPLETED),
-    Relation.OTHER_REQUEST: _by_state(Verdict.MISMATCH, Verdict.MISMATCH,      Verdict.MISMATCH),
-    Relation.OTHER_CALLER:  _by_state(Verdict.BUSY,     Verdict.OTHER_UNKNOWN, Verdict.OTHER_COMPLETED),
-    Relation.UNRELATED:     _by_state(Verdict.CLAIMED,  Verdict.CLAIMED,       Verdict.CLAIMED),
+    # The record is:                          in flight         unknown                completed
+    Relation.THIS_CLAIM:            _by_state(Verdict.CLAIMED,  Verdict.UNKNOWN,       Verdict.COMPLETED),
+    Relation.TO_TAKE_OVER:          _by_state(Verdict.BUSY,     Verdict.CLAIMED,       Verdict.COMPLETED),
+    Relation.SAME_REQUEST:          _by_state(Verdict.BUSY,     Verdict.UNKNOWN,       Verdict.COMPLETED),
+    Relation.OTHER_REQUEST:         _by_state(Verdict.MISMATCH, Verdict.MISMATCH,      Verdict.MISMATCH),
+    Relation.OTHER_CALLER:          _by_state(Verdict.BUSY,     Verdict.OTHER_UNKNOWN, Verdict.OTHER_COMPLETED),
+    Relation.OTHER_CALLERS_VARIANT: _by_state(Verdict.MISMATCH, Verdict.MISMATCH,      Verdict.MISMATCH),
+    Relation.UNRELATED:             _by_state(Verdict.CLAIMED,  Verdict.CLAIMED,       Verdict.CLAIMED),
+    Relation.OLDER_FORMAT:          _by_state(Verdict.OLDER,    Verdict.OLDER,         Verdict.OLDER),
 }  # fmt: skip
 
 
 def relation(claim: Claim, record: Stored) -> Relation:
-    if record.id != claim.ref.id:
-        independent = claim.stated and record.rule == claim.rule
-        return Relation.UNRELATED if independent or record.fingerprint != claim.fingerprint else Relation.OTHER_CALLER
-    if record.fingerprint != claim.fingerprint:
+    own_id, fingerprint = claim.ref.id, claim.fingerprint
+    if record.version == 1:
+        if claim.former is None:
+            return Relation.OLDER_FORMAT
+        own_id, fingerprint = claim.former
+    if record.id != own_id:
+        if (claim.stable and record.rule == claim.rule) or record.fingerprint[:GUARD_SIZE] != fingerprint[:GUARD_SIZE]:
+            return Relation.UNRELATED
+        return Relation.OTHER_CALLER if record.fingerprint == fingerprint else Relation.OTHER_CALLERS_VARIANT
+    if record.fingerprint != fingerprint:
         return Relation.OTHER_REQUEST
     if record.token == claim.token:
         return Relation.THIS_CLAIM
@@ -140,7 +166,13 @@ def judge(claim: Claim, records: Iterable[R], withdrawn: bool = False) -> tuple[
     """The verdict, and the record that decided it: the caller's own, or else any that is related."""
     if withdrawn:
         return Verdict.WITHDRAWN, None
-    for record in sorted(records, key=lambda record: record.id != claim.ref.id):
+
+    def precedence(record: R) -> int:
+        if record.id == claim.ref.id:
+            return 0
+        return 1 if record.version == 1 and (claim.former is None or record.id == claim.former.id) else 2
+
+    for record in sorted(records, key=precedence):
         if (how := relation(claim, record)) is not Relation.UNRELATED:
             return VERDICTS[how][record.state], record
     return Verdict.CLAIMED, None

@@ -30,6 +30,7 @@ KINDS = {
     "upstream_unreachable": Kind(502, "Upstream unreachable", True, "destination_unavailable"),
     "outcome_unknown": Kind(502, "Outcome unknown", False, "http_response_incomplete"),
     "store_unavailable": Kind(503, "Store unavailable", True, "proxy_internal_error"),
+    "auth_unavailable": Kind(503, "Caller check unavailable", True, "proxy_internal_error"),
     "overloaded": Kind(503, "Gateway overloaded", True, "connection_limit_reached"),
     "upstream_timeout": Kind(504, "Upstream timed out", True, "http_response_timeout"),
 }
@@ -53,8 +54,10 @@ class Problem(Exception):
         self.__traceback__ = self.__context__ = None
         return self
 
-    def render(self, request_id: str) -> tuple[int, Headers, bytes]:
+    def render(self, request_id: str, *, webhook: bool = False) -> tuple[int, Headers, bytes]:
         kind = KINDS[self.code]
+        if webhook and self.retry and kind.status < 500:
+            kind = kind._replace(status=503)  # SNS, for one, drops an event that gets a 4xx
         if self.code in _IDEMPOTENCY_ERRORS:
             family = "idempotency_error"
         else:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gateway.core.callers import CallerRule
+from gateway.core.callers.rule import CallerRule
 from gateway.core.identity import Sameness
 from gateway.core.releases import ReleaseRule
 
@@ -11,6 +11,7 @@ from gateway.core.releases import ReleaseRule
 class Rules:
     route: str
     mode: str
+    webhook: bool  # it has a preset
     methods: frozenset[str]
     sameness: Sameness
     require_key: bool

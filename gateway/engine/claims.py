@@ -2,9 +2,11 @@
 
 from time import monotonic
 
-from gateway.core import answers
+from msgspec.structs import replace
+
+from gateway.core.digest import key_digest
 from gateway.core.life import Claim, Verdict
-from gateway.engine.keyed import KeyedRequest, taking_over
+from gateway.engine.keyed import KeyedRequest, changed_fields, taking_over
 from gateway.engine.leases import Lease, LeaseRenewer
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
@@ -30,38 +32,58 @@ class Claims:
 
     async def take_or_wait(
         self, keyed: KeyedRequest, claim: Claim, *, sink: ResponseSink, trace: Trace
-    ) -> Lease | Found:
-        """The lease, or the record that stands in its way once `wait` is over."""
+    ) -> tuple[Claim, Lease | Found]:
+        """The claim as it was last made, and its lease or the record that stands in its way once `wait` is over."""
         try:
+            claim = await self._where_format_1_filed_it(keyed, claim, trace) if keyed.joined_key else claim
             found = await self._ask(keyed, claim, trace)
         except Unreadable:
             raise
         except StoreUnavailable:
             raise NoStore from None
-        if not isinstance(found, Lease) and _may_take_over(keyed, found):
-            found = await self._ask(keyed, taking_over(claim, found), trace)
-        if isinstance(found, Lease) or found.verdict is not Verdict.BUSY:
-            return found
+        if isinstance(found, Lease) or found.verdict is Verdict.COMPLETED:
+            return claim, found
+        claim, found = await self._follow_up(keyed, claim, found, trace=trace)
 
         free = (Verdict.CLAIMED, Verdict.UNKNOWN) if keyed.rules.retry_unknown else (Verdict.CLAIMED,)
-        started = monotonic()
-        try:
-            while (left := started + keyed.rules.wait - monotonic()) > 0 and not sink.client.gone:
-                seen = await self._waiters.wait(claim, sink.client, seconds=left, free=free)
-                if seen is None:
-                    break
-                found = await self.take(keyed, claim, trace) if seen.verdict in free else seen
-                if isinstance(found, Lease) or found.verdict is not Verdict.BUSY:
-                    return found
-        finally:
+        give_up = monotonic() + keyed.rules.wait
+        while isinstance(found, Found) and found.verdict is Verdict.BUSY:
+            started = monotonic()
+            if started >= give_up or sink.client.gone:
+                break
+            seen = await self._waiters.wait(claim, sink.client, seconds=give_up - started, free=free)
             trace.waited += monotonic() - started
-        raise answers.in_progress()
+            if seen is None:
+                break
+            found = await self._ask(keyed, claim, trace) if seen.verdict is Verdict.CLAIMED else seen
+            claim, found = await self._follow_up(keyed, claim, found, trace=trace)
+        return claim, found
 
-    async def take(self, keyed: KeyedRequest, claim: Claim, trace: Trace) -> Lease | Found:
-        found = await self._ask(keyed, claim, trace)
-        if not isinstance(found, Lease) and _may_take_over(keyed, found):
-            return await self._ask(keyed, taking_over(claim, found), trace)
-        return found
+    async def take(self, keyed: KeyedRequest, claim: Claim, trace: Trace) -> tuple[Claim, Lease | Found]:
+        """Likewise, with no waiting."""
+        return await self._follow_up(keyed, claim, await self._ask(keyed, claim, trace), trace=trace)
+
+    async def _follow_up(
+        self, keyed: KeyedRequest, claim: Claim, found: Lease | Found, *, trace: Trace
+    ) -> tuple[Claim, Lease | Found]:
+        """Asks again after the two verdicts that need not be the last word."""
+        if isinstance(found, Found) and found.verdict is Verdict.OLDER:
+            claim = replace(claim, former=await keyed.former(keyed.caller, None))
+            found = await self._ask(keyed, claim, trace)
+        if keyed.rules.retry_unknown and isinstance(found, Found) and _is_own_unknown(keyed, claim, found):
+            found = await self._ask(keyed, taking_over(claim, found), trace)
+        return claim, found
+
+    async def _where_format_1_filed_it(self, keyed: KeyedRequest, claim: Claim, trace: Trace) -> Claim:
+        """Format 1 took "K, K" for a key of its own. If it has a record there, that is the one that counts."""
+        assert keyed.joined_key
+        older = replace(
+            claim,
+            ref=replace(claim.ref, key=key_digest(keyed.joined_key)),
+            former=await keyed.former(keyed.caller, keyed.joined_key),
+        )
+        found = await self._storage.run("peek", self._storage.store.peek(older), trace)
+        return claim if found.verdict is Verdict.CLAIMED else older
 
     async def _ask(self, keyed: KeyedRequest, claim: Claim, trace: Trace) -> Lease | Found:
         storage = self._storage
@@ -83,5 +105,5 @@ class Claims:
         return found
 
 
-def _may_take_over(keyed: KeyedRequest, found: Found) -> bool:
-    return found.verdict is Verdict.UNKNOWN and keyed.rules.retry_unknown
+def _is_own_unknown(keyed: KeyedRequest, claim: Claim, found: Found) -> bool:
+    return found.verdict is Verdict.UNKNOWN and not changed_fields(keyed, claim, found)

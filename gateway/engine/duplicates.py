@@ -7,11 +7,12 @@ from weakref import WeakValueDictionary
 
 from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core import answers
+from gateway.core.callers.evidence import only_cookies, show, without_rewritten_cookies
 from gateway.core.headers import Headers
-from gateway.core.life import Claim, Ref, State, Verdict
+from gateway.core.life import Claim, Ref, Verdict
 from gateway.core.problems import Problem
-from gateway.core.rules import Rules
-from gateway.engine.keyed import KeyedRequest
+from gateway.engine.keyed import KeyedRequest, changed_fields, has_same_caller
+from gateway.engine.recording import no_content
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
 from gateway.store.contract import Found, StoreUnavailable, Unreadable
@@ -26,17 +27,17 @@ class _Large:
     """A large response on disk, shared by the duplicates that are reading it now."""
 
     lock: asyncio.Lock
-    response: tuple[int, Headers, memoryview] | None = None
-    failure: StoreUnavailable | None = None
+    response: Response | None = None  # without its body
+    body: memoryview | None = None
+    failure: str | None = None
 
 
-def _refusal(verdict: Verdict, rules: Rules) -> Problem:
-    if verdict is Verdict.MISMATCH:
+def _refusal(keyed: KeyedRequest, claim: Claim, found: Found) -> Problem:
+    if found.verdict is Verdict.MISMATCH:
         return answers.key_reused()
-    if verdict is Verdict.OTHER_COMPLETED:
-        return answers.caller_changed()
-    if verdict in (Verdict.UNKNOWN, Verdict.OTHER_UNKNOWN):
-        return answers.unknown(rules, own=verdict is Verdict.UNKNOWN)
+    if found.verdict in (Verdict.UNKNOWN, Verdict.OTHER_UNKNOWN):
+        own = found.verdict is Verdict.UNKNOWN and not changed_fields(keyed, claim, found)
+        return answers.unknown(keyed.rules, own=own)
     return answers.in_progress()
 
 
@@ -48,60 +49,82 @@ class Duplicates:
     async def answer(
         self, keyed: KeyedRequest, claim: Claim, found: Found, *, sink: ResponseSink, trace: Trace
     ) -> None:
-        if found.verdict is not Verdict.COMPLETED:
-            raise _refusal(found.verdict, keyed.rules)
-        if found.payload is None:
-            await self._replay_large(claim, found.since, sink=sink, trace=trace)
-            return
-        response = self._open(found.payload, claim)
-        trace.outcome = "replayed"
-        response.headers.append(_REPLAYED)
-        await sink.respond(response.status, response.headers, response.body or b"")
+        """The only place where a stored response goes out."""
+        if found.verdict not in (Verdict.COMPLETED, Verdict.OTHER_COMPLETED):
+            raise _refusal(keyed, claim, found)
+        changed = changed_fields(keyed, claim, found)
+        may_be_rewritten = keyed.identity.random and only_cookies(changed)
+        if not has_same_caller(claim, found, keyed.rules.caller) or (changed and not may_be_rewritten):
+            raise _caller_changed(changed, trace)
 
-    def _open(self, payload: bytes, claim: Claim) -> Response:
+        ref = Ref(claim.ref.namespace, claim.ref.key, found.id)
+        large = None if found.payload is not None else await self._shared(ref, found, trace)
+        response = large.response if large else self._open(found.payload or b"", ref, found)
+        assert response
+        if changed and (changed := without_rewritten_cookies(changed, keyed.caller, response.headers)):
+            raise _caller_changed(changed, trace)
+
+        if response.body is None:
+            if not keyed.rules.webhook:
+                raise answers.not_stored(response.status)
+            response = Response(response.status, no_content(response.status), b"")  # a 410 can disable an endpoint
+        trace.outcome = "replayed"
+        headers = [*response.headers, _REPLAYED]
+        if large and large.body:
+            started = monotonic()
+            await _send_large(response.status, headers, large.body, sink=sink)
+            trace.waited += monotonic() - started
+        else:
+            await sink.respond(response.status, headers, response.body or b"")
+
+    def _open(self, payload: bytes, ref: Ref, found: Found) -> Response:
         try:
-            response = self._storage.sealer.open(payload, claim.ref, claim.fingerprint)
+            return self._storage.sealer.open(payload, ref, found.fingerprint)
         except Unreadable as error:
             self._storage.report("load", error)
             raise
-        if response.body is None:
-            raise answers.not_stored(response.status)
-        return response
 
-    async def _replay_large(self, claim: Claim, completed_at: float, *, sink: ResponseSink, trace: Trace) -> None:
-        name = claim.ref, completed_at
+    async def _shared(self, ref: Ref, found: Found, trace: Trace) -> _Large:
+        name = ref, found.since
         large = self._large.setdefault(name, _Large(asyncio.Lock()))
         async with large.lock:
             if large.failure:
-                raise StoreUnavailable(str(large.failure))
+                raise StoreUnavailable(large.failure)
             try:
-                large.response = large.response or await self._load(claim, trace)
+                if large.response is None:
+                    large.response, large.body = await self._load(ref, found, trace)
             except StoreUnavailable as error:
-                large.failure = error
+                large.failure = str(error)
                 del self._large[name]
                 raise
-        status, headers, body = large.response
-        trace.outcome = "replayed"
-        started = monotonic()
-        await sink.start(status, [*headers, _REPLAYED])
-        for start in range(0, len(body), IN_MEMORY):
-            if sink.client.gone:
-                break
-            await sink.write(body[start : start + IN_MEMORY], True)
-        else:
-            await sink.write(b"")
-        trace.waited += monotonic() - started
+        return large
 
-    async def _load(self, claim: Claim, trace: Trace) -> tuple[int, Headers, memoryview]:
+    async def _load(self, ref: Ref, found: Found, trace: Trace) -> tuple[Response, memoryview | None]:
         storage = self._storage
         async with storage.large:
-            loaded = await storage.run("load", storage.store.load(claim.ref), trace)
-            if not loaded or loaded[0].state is not State.COMPLETED or loaded[0].fingerprint != claim.fingerprint:
-                raise answers.in_progress()  # it has expired or been released just now
-            response = self._open(loaded[1], claim)
+            loaded = await storage.run("load", storage.store.load(ref), trace)
+            if not loaded or (loaded[0].token, loaded[0].since) != (found.token, found.since):
+                raise answers.in_progress()  # it has expired or been released just now, and may be another's
+            response = self._open(loaded[1], ref, found)
+            if not response.body:
+                return response, None
             body = Spool()
             try:
-                await body.append(response.body or b"")
-                return response.status, response.headers, body.view()
+                await body.append(response.body)
+                return Response(response.status, response.headers, b""), body.view()
             except OSError:
                 raise answers.overloaded("has no disk space for a large response") from None
+
+
+def _caller_changed(labels: list[bytes], trace: Trace) -> Problem:
+    trace.differs = [show(label) for label in labels]
+    return answers.caller_changed()
+
+
+async def _send_large(status: int, headers: Headers, body: memoryview, *, sink: ResponseSink) -> None:
+    await sink.start(status, headers)
+    for start in range(0, len(body), IN_MEMORY):
+        if sink.client.gone:
+            return
+        await sink.write(body[start : start + IN_MEMORY], True)
+    await sink.write(b"")

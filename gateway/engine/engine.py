@@ -40,7 +40,7 @@ class Engine:
         Raises Problem for the gateway's own answers, and NoStore if the key's record could not be looked for.
         """
         claim = claim_for(keyed, self._namespace, self._lease)
-        lease = await self.claims.take_or_wait(keyed, claim, sink=sink, trace=trace)
+        claim, lease = await self.claims.take_or_wait(keyed, claim, sink=sink, trace=trace)
         if not isinstance(lease, Lease):
             await self._duplicates.answer(keyed, claim, lease, sink=sink, trace=trace)
             return

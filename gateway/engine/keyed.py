@@ -1,13 +1,16 @@
 """A request that has been admitted for protection, and the claim that it makes."""
 
 import os
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
 from gateway.aio.spool import Spool
+from gateway.core.callers.evidence import differences, evidence_of
+from gateway.core.callers.rule import Caller, CallerRule
 from gateway.core.digest import key_digest
 from gateway.core.identity import Identity, record_id
-from gateway.core.life import Claim, Ref
+from gateway.core.life import Claim, Former, Ref, Verdict
 from gateway.core.request import Request
 from gateway.core.rules import Rules
 from gateway.http.client.upstream import Upstream
@@ -23,7 +26,9 @@ class KeyedRequest(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     rules: Rules
     upstream: Upstream
     identity: Identity
-    caller: object
+    caller: Caller
+    former: Callable[[Caller, str | None], Awaitable[Former]]  # core.former, which may need the helper process
+    joined_key: str | None = None  # the key's header as it came, if a proxy had joined its repeats
 
 
 def new_token() -> bytes:
@@ -32,6 +37,7 @@ def new_token() -> bytes:
 
 def claim_for(keyed: KeyedRequest, namespace: str, lease: int) -> Claim:
     request, rules, identity = keyed.request, keyed.rules, keyed.identity
+    key = key_digest(identity.key)
     meta = Meta(
         key=identity.key,
         route=rules.route,
@@ -39,12 +45,13 @@ def claim_for(keyed: KeyedRequest, namespace: str, lease: int) -> Claim:
         path=request.path[:_MAX_STORED_PATH].decode("latin-1"),
         request_id=request.id,
         ttl=int(rules.ttl * 1000),
+        evidence=evidence_of(keyed.caller, key),
     )
     return Claim(
-        ref=Ref(namespace, key_digest(identity.key), record_id(identity, rules.caller.digest, keyed.caller)),
+        ref=Ref(namespace, key, record_id(identity, rules.caller.digest, keyed.caller.name)),
         fingerprint=identity.fingerprint,
         rule=rules.caller.digest,
-        stated=rules.caller.stated,
+        stable=rules.caller.stable,
         token=new_token(),
         lease=lease,
         unknown_ttl=int(rules.unknown_ttl * 1000),
@@ -56,3 +63,24 @@ def taking_over(claim: Claim, unknown: Found) -> Claim:
     """The record keeps the first request's id: that is the one that may have acted."""
     meta = msgspec.structs.replace(decode_meta(claim.meta), request_id=decode_meta(unknown.meta).request_id)
     return msgspec.structs.replace(claim, takes_over=unknown.token, meta=encode(meta))
+
+
+def changed_fields(keyed: KeyedRequest, claim: Claim, found: Found) -> list[bytes]:
+    """The fields in which this request's caller differs from that of the record. Format 1 kept none."""
+    if found.version == 1 or found.rule != claim.rule:
+        return []
+    stored = decode_meta(found.meta).evidence
+    return differences(
+        stored, keyed.caller, rule=keyed.rules.caller, salt=claim.ref.key, random_key=keyed.identity.random
+    )
+
+
+def has_same_caller(claim: Claim, found: Found, rule: CallerRule) -> bool:
+    """Whether a completed record is this caller's, provided that no field has changed.
+
+    A record with another caller's name can be, if the rule made that name of just those fields.
+    """
+    if found.verdict is Verdict.COMPLETED:
+        return True
+    comparable = found.version != 1 and found.rule == claim.rule and rule.kind in ("credentials", "fields")
+    return found.verdict is Verdict.OTHER_COMPLETED and comparable

@@ -14,10 +14,14 @@ class Recording(msgspec.Struct, frozen=True, gc=False):
     body: Spool | None  # None if it could not be kept
 
 
+def no_content(status: int) -> Headers:
+    return [] if status in BODILESS else [(b"Content-Length", b"0")]
+
+
 def recording_of(exchange: Exchange, body: Spool | None, rules: Rules) -> Recording:
     status = exchange.status
     if rules.status_only:
-        return Recording(status, [] if status in BODILESS else [(b"Content-Length", b"0")], Spool())
+        return Recording(status, no_content(status), Spool())
     if body is None or body.size > rules.max_response_size:
         return Recording(status, [], None)
     if exchange.length is None:

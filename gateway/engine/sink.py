@@ -10,13 +10,15 @@ from gateway.telemetry.trace import Trace
 
 
 class ResponseSink:
-    __slots__ = ("_send", "_trace", "client", "request_id", "started")
+    __slots__ = ("_send", "_trace", "client", "request_id", "started", "webhook")
 
     def __init__(self, send: Send, client: Client, trace: Trace) -> None:
         self._send = send
         self._trace = trace
         self.client = client
-        self.request_id = ""  # for the gateway's own answers
+        # For the gateway's own answers:
+        self.request_id = ""
+        self.webhook = False
         self.started = False
 
     def start(self, status: int, headers: Headers) -> Awaitable[None]:
@@ -40,5 +42,5 @@ class ResponseSink:
         """Once a response has begun there is nothing to say: it stays unfinished, which cuts the connection."""
         self._trace.outcome = problem.code
         if not self.started:
-            status, headers, body = problem.render(self.request_id)
+            status, headers, body = problem.render(self.request_id, webhook=self.webhook)
             await self.respond(status, [*headers, (b"Date", formatdate(usegmt=True).encode())], body)

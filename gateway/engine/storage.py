@@ -8,13 +8,12 @@ from typing import TypeVar
 
 from gateway.store.contract import Store, StoreUnavailable
 from gateway.store.encoding import Sealer
-from gateway.telemetry.log import event
+from gateway.telemetry.log import Throttled
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.trace import Trace
 
 T = TypeVar("T")
 
-_LOG_EVERY = 5.0
 # A large response is in memory several times over while it is stored or loaded.
 _LARGE_AT_ONCE = 2
 
@@ -26,7 +25,7 @@ class Storage:
         self._metrics = metrics
         self.large = asyncio.Semaphore(_LARGE_AT_ONCE)
         self.failing = False
-        self._quiet_until = 0.0
+        self._errors = Throttled()
 
     async def run(self, operation: str, pending: Awaitable[T], trace: Trace | None = None) -> T:
         started = monotonic()
@@ -46,6 +45,4 @@ class Storage:
 
     def report(self, operation: str, error: StoreUnavailable) -> None:
         self._metrics.store_errors[operation] += 1
-        if (now := monotonic()) >= self._quiet_until:
-            self._quiet_until = now + _LOG_EVERY
-            event("store_error", f"The store failed at {operation}: {error}", logging.ERROR)
+        self._errors.event("store_error", f"The store failed at {operation}: {error}", logging.ERROR)

@@ -64,6 +64,7 @@ class Proxy:
             route = routes.match(request.host, request.segments)
             rules = route.rules
             sink.request_id = trace.request_id = request.id
+            sink.webhook = rules.webhook
             trace.path, trace.route = request.path, rules.route
             if self.in_flight > self._max_in_flight:
                 raise answers.overloaded("has too many requests in flight")

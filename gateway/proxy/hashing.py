@@ -7,15 +7,19 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any, TypeVar
 
-from gateway.aio.spool import Spool
-from gateway.core.admission import Admission, Refuse, admit_body
-from gateway.core.problems import Problem
+from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.core import answers
+from gateway.core.content import is_zipped, unzip
 from gateway.core.request import Request
-from gateway.core.rules import Rules
+
+T = TypeVar("T")
 
 
 class Hasher:
@@ -25,25 +29,29 @@ class Hasher:
         self._thread = ThreadPoolExecutor(1, "hasher")
         self._helper: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    async def admit(self, rules: Rules, request: Request, body: Spool, *, key: list[str] | None) -> Admission:
-        return await asyncio.wrap_future(self._thread.submit(self._ask, body, (rules, request, key)))
+    async def run(self, function: Callable[..., T], request: Request, body: Spool, **options: Any) -> T:
+        """`function(request=request, body=body, **options)`: here and now if that is cheap, or else in the helper."""
+        if not body.file:
+            data = bytes(body.data)
+            if not is_zipped(request) or unzip(data, IN_MEMORY) is not None:
+                return function(request=request, body=data, **options)
+        job = partial(function, request=request, **options)
+        result: T = await asyncio.wrap_future(self._thread.submit(self._ask, job, body))
+        return result
 
-    def _ask(self, body: Spool, question: object) -> Admission:
-        assert body.file
+    def _ask(self, job: Callable[..., Any], body: Spool) -> Any:
         try:
             if self._helper is None or self._helper[0].poll() is not None:
                 self._stop()
                 self._helper = _start()
             process, pipe = self._helper
-            pipe.send(question)
-            send_handle(pipe, body.file.fileno(), process.pid)
-            admission: Admission = pipe.recv()
+            pipe.send((job, None if body.file else bytes(body.data)))
+            if body.file:
+                send_handle(pipe, body.file.fileno(), process.pid)
+            return pipe.recv()
         except (OSError, EOFError):
             self._stop()
-            return Refuse(
-                Problem("overloaded", "The gateway could not examine this large body. Nothing was run; retry.")
-            )
-        return admission
+            raise answers.overloaded("could not examine this large body") from None
 
     def _stop(self) -> None:
         if self._helper:
@@ -72,11 +80,14 @@ def _serve(pipe: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     try:
         while True:
-            rules, request, key = pipe.recv()
+            job, small = pipe.recv()
+            if small is not None:
+                pipe.send(job(body=small))
+                continue
             descriptor = recv_handle(pipe)
             with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as body:
                 os.close(descriptor)
-                pipe.send(admit_body(rules, request, body, key=key))
+                pipe.send(job(body=body))
     except (EOFError, ConnectionError):
         pass
 

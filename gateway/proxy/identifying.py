@@ -2,6 +2,9 @@
 
 from gateway.core import answers
 from gateway.core.admission import Pass, ReadBody, Refuse, admit_body, admit_size
+from gateway.core.callers.rule import Caller
+from gateway.core.former import former
+from gateway.core.life import Former
 from gateway.core.request import Request
 from gateway.engine.keyed import KeyedRequest
 from gateway.proxy.hashing import Hasher
@@ -38,12 +41,9 @@ class Unidentified:
         if refusal := admit_size(rules, size):
             raise refusal.problem
 
-    async def examine(self, step: ReadBody, caller: object | None = None) -> KeyedRequest | None:
+    async def examine(self, step: ReadBody, caller: Caller | None = None) -> KeyedRequest | None:
         request, route, body = self.request, self.route, self.upload.spool
-        if body.file:
-            admission = await self._hasher.admit(route.rules, request, body, key=step.key)
-        else:
-            admission = admit_body(route.rules, request, bytes(body.data), key=step.key)
+        admission = await self._hasher.run(admit_body, request, body, rules=route.rules, key=step.key)
         if isinstance(admission, Pass):
             return None
         if isinstance(admission, Refuse):
@@ -56,4 +56,11 @@ class Unidentified:
             upstream=route.upstream,
             identity=admission.identity,
             caller=await route.callers.identify(request) if caller is None else caller,
+            former=self._former,
+            joined_key=route.rules.sameness.key.as_joined(request, admission.identity.key),
+        )
+
+    async def _former(self, caller: Caller, key: str | None) -> Former:
+        return await self._hasher.run(
+            former, self.request, self.upload.spool, rules=self.route.rules, caller=caller, key=key
         )

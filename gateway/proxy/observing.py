@@ -7,6 +7,7 @@ from gateway.core.admission import ReadBody, Refuse
 from gateway.core.life import Outcome, Verdict, outcome_of
 from gateway.core.problems import Problem
 from gateway.engine.engine import Engine
+from gateway.engine.keyed import changed_fields, has_same_caller
 from gateway.engine.leases import Lease
 from gateway.engine.recording import Recording
 from gateway.engine.sink import ResponseSink
@@ -66,7 +67,7 @@ async def _judge(
         keyed = await unidentified.examine(step)
         if keyed is None:
             return "passed", None
-        found = await engine.claims.take(keyed, engine.observed_claim(keyed), trace)
+        claim, found = await engine.claims.take(keyed, engine.observed_claim(keyed), trace)
     except Problem as problem:
         problem.detached()
         return "would_reject", None
@@ -75,4 +76,5 @@ async def _judge(
     if isinstance(found, Lease):
         return "would_execute", found
     waits = found.verdict is Verdict.BUSY and keyed.rules.wait > 0
-    return "would_replay" if waits or found.verdict is Verdict.COMPLETED else "would_reject", None
+    same = has_same_caller(claim, found, keyed.rules.caller) and not changed_fields(keyed, claim, found)
+    return "would_replay" if waits or same else "would_reject", None

@@ -11,6 +11,7 @@ from gateway.core.request import Peer
 from gateway.core.routes import Router
 from gateway.core.rules import Rules
 from gateway.http.client.upstream import Upstream
+from gateway.proxy.callers.asking import AuthCallers
 from gateway.proxy.callers.interface import Callers, FieldCallers
 from gateway.proxy.callers.jwks import KeySet
 from gateway.proxy.callers.tokens import JwtCallers
@@ -26,7 +27,8 @@ class RouteTable:
     def __init__(self, settings: Settings, before: "RouteTable | None" = None) -> None:
         self._networks = settings.trusted_proxies
         self.peer = lru_cache(maxsize=1024)(self._peer)
-        self._upstreams: dict[UpstreamSettings, Upstream] = {}
+        self._upstreams: dict[UpstreamSettings | str, Upstream] = {}
+        self._askers: dict[object, AuthCallers] = {}
         self._key_sets: dict[str, KeySet] = {}
         routes = []
         for plan in plans(settings):
@@ -39,13 +41,27 @@ class RouteTable:
         self.match = Router(routes[:-1], routes[-1][1]).match
 
     def _callers(self, plan: Plan, before: "RouteTable | None") -> Callers:
+        rule = plan.rules.caller
+        if plan.auth:
+            # Routes that ask the same question share its answers.
+            name = plan.auth, rule, plan.upstream
+            if name not in self._askers:
+                self._askers[name] = AuthCallers(plan.auth, rule, self._serving(plan.auth.url, plan))
+            return self._askers[name]
         if not plan.jwt:
-            return FieldCallers(plan.rules)
+            return FieldCallers(rule)
         url = plan.jwt.jwks_url
         if url and url not in self._key_sets:
             # Kept over a reload, which must work while the issuer is down.
             self._key_sets[url] = (before and before._key_sets.get(url)) or KeySet(url)
-        return JwtCallers(plan.jwt, self._key_sets[url] if url else None)
+        return JwtCallers(plan.jwt, rule, self._key_sets[url] if url else None)
+
+    def _serving(self, endpoint: str, plan: Plan) -> Upstream:
+        if endpoint.startswith("/"):
+            return self._upstreams[plan.upstream]
+        if endpoint not in self._upstreams:
+            self._upstreams[endpoint] = Upstream.serving(endpoint)
+        return self._upstreams[endpoint]
 
     def _peer(self, address: str, scheme: str) -> Peer:
         trusted = False

@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.core.life import Claim, Ref, State, Verdict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A claim brings back a response up to this size. Larger ones are loaded a few at a time.
 INLINE = 64 * 1024
 # Longer than TCP goes on retransmitting a claim whose connection was given up.
@@ -50,8 +50,13 @@ class StoreRefused(StoreUnavailable):
 
 class Found(msgspec.Struct, frozen=True, gc=False):
     verdict: Verdict
-    # The rest is of the caller's own record, if that is completed or unknown.
+    # The rest is of the record that decided it, for COMPLETED, OTHER_COMPLETED and UNKNOWN.
+    version: int = 0
+    id: bytes = b""
+    fingerprint: bytes = b""
+    rule: bytes = b""
     token: bytes = b""
+    status: int = 0
     since: float = 0
     meta: bytes = b""
     payload: bytes | None = None  # None if larger than INLINE
@@ -59,6 +64,7 @@ class Found(msgspec.Struct, frozen=True, gc=False):
 
 class Record(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     ref: Ref
+    version: int
     state: State
     fingerprint: bytes
     rule: bytes

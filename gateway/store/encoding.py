@@ -1,4 +1,4 @@
-"""Format 1 of what a record holds beside its state: its description, and its response."""
+"""What a record holds beside its state: its description, and its response."""
 
 import os
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from gateway.core.callers.evidence import Evidence
 from gateway.core.headers import Headers
 from gateway.core.life import Ref
 from gateway.store.contract import Unreadable
@@ -24,6 +25,8 @@ class Meta(msgspec.Struct, array_like=True, gc=False):
     path: str
     request_id: str
     ttl: int
+    # Format 1 ends here.
+    evidence: Evidence = {}
 
 
 class Response(msgspec.Struct, array_like=True, gc=False):
@@ -33,12 +36,13 @@ class Response(msgspec.Struct, array_like=True, gc=False):
 
 
 encode = msgspec.msgpack.Encoder().encode
+_decode_meta = msgspec.msgpack.Decoder(Meta).decode
 _decode_response = msgspec.msgpack.Decoder(Response).decode
 
 
 def decode_meta(data: bytes) -> Meta:
     try:
-        return msgspec.msgpack.decode(data, type=Meta)
+        return _decode_meta(data)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Unreadable(f"a record is damaged: {error}") from None
 

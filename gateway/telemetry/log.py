@@ -32,10 +32,23 @@ class _Access(msgspec.Struct, gc=False, kw_only=True):
     upstream_ms: float
     store_ms: float
     waited_ms: float
+    differs: list[str] | msgspec.UnsetType
 
 
 def event(name: str, message: str, level: int = logging.INFO, **fields: object) -> None:
     logging.getLogger("gateway").log(level, "%s", message, extra={"event": name, "fields": fields})
+
+
+class Throttled:
+    """For an event that may come with every request: at most one line in five seconds."""
+
+    def __init__(self) -> None:
+        self._quiet_until = 0.0
+
+    def event(self, name: str, message: str, level: int, **fields: object) -> None:
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + 5
+            event(name, message, level, **fields)
 
 
 @lru_cache(maxsize=1)
@@ -69,6 +82,7 @@ class Log(logging.Handler):
                 f"{now()[11:-1]} {trace.status or '---'} {trace.outcome:<9} {trace.method} {path} "
                 f"{seconds * 1000:.1f}ms route={trace.route}{key} id={trace.request_id}"
             )
+            line += f" differs={','.join(trace.differs)}" if trace.differs else ""
             self._output.write(printable(line).encode())
         else:
             entry = _Access(
@@ -84,6 +98,7 @@ class Log(logging.Handler):
                 upstream_ms=trace.upstream * 1e5 // 1 / 100,
                 store_ms=trace.store * 1e5 // 1 / 100,
                 waited_ms=trace.waited * 1e5 // 1 / 100,
+                differs=trace.differs or msgspec.UNSET,
             )
             self._output.write(_encode(entry))
 

@@ -6,8 +6,8 @@ from time import monotonic
 
 class Trace:
     __slots__ = (
-        "_report", "key", "method", "outcome", "path", "request_id", "route", "started", "status", "store",
-        "upstream", "waited",
+        "_report", "differs", "key", "method", "outcome", "path", "request_id", "route", "started", "status",
+        "store", "upstream", "waited",
     )  # fmt: skip
 
     def __init__(self, route: str, request_id: str, report: Callable[["Trace"], None]) -> None:
@@ -19,6 +19,7 @@ class Trace:
         self.key: str | None = None
         self.outcome = "client_closed"  # until there is an answer
         self.status = 0
+        self.differs: list[str] | None = None  # the names of the fields behind a `caller_changed`
         self.started = monotonic()
         # Seconds of the request's time that went to:
         self.upstream = 0.0

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import signal
 import sys
 from dataclasses import asdict
@@ -18,15 +19,33 @@ async def serve(port, journal_path):
     writers = set()
 
     async def answer(reader, writer):
-        lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[1:-2]
+        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[:-2]
         got = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
-        name, plan = os.urandom(8).hex(), json.loads(got["x-plan"])
+        # Each starts with its owner's name and a dot.
+        session = re.search(r"session=([^;]+)", got.get("cookie", ""))
+        credential = session[1] if session else got.get("authorization") or got["x-branch"]
+        caller = credential.partition(".")[0]
+        if first.startswith("GET /me"):
+            writer.write(f"HTTP/1.1 204 X\r\nX-User: {caller}\r\n\r\n".encode())
+            return
+        name, plan = os.urandom(8).hex(), json.loads(got["baggage"])
         status, body = plan["status"], (name * (plan["size"] // 16 + 1)).encode()
-        headers = [("Set-Cookie", f"s={name}"), ("X-Execution", name), ("Date", name), ("Set-Cookie", "b=2")]
+        headers = [
+            ("Set-Cookie", f"session={caller}.{name}"),
+            ("X-Execution", name),
+            ("Date", name),
+            ("Set-Cookie", "b=2"),
+        ]
         entry = Execution(
-            name, got["x-request-id"], got["idempotency-key"], got["authorization"], got["x-what"],
-            status == 429, essence(status, headers, body),
-        )  # fmt: skip
+            id=name,
+            attempt=got["x-request-id"],
+            key=got["idempotency-key"],
+            caller=caller,
+            request=plan["what"],
+            declined=status == 429,
+            essence=essence(status, headers, body),
+            credential=credential,
+        )
         os.write(journal, json.dumps(asdict(entry)).encode() + b"\n")
 
         await reader.readexactly(int(got["content-length"]))

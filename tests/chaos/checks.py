@@ -7,6 +7,7 @@ _NOT_RUN = {
     "upstream_unreachable",
     "store_unavailable",
     "overloaded",
+    "auth_unavailable",
     "request_in_progress",
     "key_reused",
     "caller_changed",
@@ -15,10 +16,18 @@ _NOT_RUN = {
 
 def at_most_once(history):
     acted = [execution for execution in history.executions if not execution.declined]
-    for field in ("caller", "request"):  # a record is a caller's; the guard covers a request
-        for (key, value), count in Counter((e.key, getattr(e, field)) for e in acted).items():
-            if count > 1:
-                yield f"{key} ran {count} times for the {field} {value}"
+    # Each run is counted under everything that the promise says is one operation.
+    runs = Counter()
+    for e in acted:
+        if e.key.startswith("stable"):  # the API names the callers, who are independent
+            runs[e.key, e.caller] += 1
+        elif e.key.startswith("random"):
+            runs[e.key, "anyone"] += 1
+        else:
+            runs.update([(e.key, e.credential), (e.key, e.request)])
+    for (key, value), count in runs.items():
+        if count > 1:
+            yield f"{key} ran {count} times for {value}"
     for attempt, count in Counter(execution.attempt for execution in history.executions).items():
         if count > 1:
             yield f"attempt {attempt} was sent {count} times"
@@ -79,6 +88,7 @@ def figures(history):
         "faults": len(history.faults),
         "executions": sum(not execution.declined for execution in history.executions),
         "replays": sum(attempt.replayed for attempt in history.attempts),
+        "caller_changed": sum(attempt.code == "caller_changed" for attempt in history.attempts),
         "unknown": len(unknown),
         # The cost to users: a person has to release these, though nothing happened.
         "unknown, never arrived": sum(record["request_id"] not in sent for record in unknown),

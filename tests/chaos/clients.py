@@ -1,4 +1,7 @@
-"""Seeded clients that retry, double-click, hang up, change their minds and borrow each other's keys."""
+"""Seeded clients that retry, double-click, hang up, change their minds and borrow each other's keys.
+
+Between attempts they refresh their tokens, take new session cookies and send stray headers.
+"""
 
 import asyncio
 import contextlib
@@ -6,6 +9,7 @@ import itertools
 import json
 import random
 import re
+import uuid
 
 from tests.chaos.history import Attempt, essence
 from tests.harness.client import encode
@@ -21,6 +25,7 @@ class Clients:
         self._numbers = itertools.count()
         self._idle = {port: [] for port in ports}
         self._payments = []
+        self._credentials = {}
         self.going = True
 
     async def run(self, count):
@@ -43,7 +48,9 @@ class Clients:
         for serial in itertools.count():
             if not self.going:
                 return
-            key, caller, request = payment = f"key-{number}-{serial}", f"user-{number}", f"pay-{rng.randrange(10**6)}"
+            unique = uuid.UUID(int=rng.getrandbits(128), version=4)
+            key = rng.choice([f"plain-{number}-{serial}", f"random-{unique}", f"stable-{number}-{serial}"])
+            key, caller, request = payment = key, f"user-{number}", f"pay-{rng.randrange(10**6)}"
             self._payments.append(payment)
             # What happens at the same moment as the payment, or after it.
             company = rng.choice([
@@ -76,6 +83,7 @@ class Clients:
         attempt = Attempt(f"a{next(self._numbers)}", key, caller, request, final)
         self._history.attempts.append(attempt)
         plan = {
+            "what": request,
             "status": rng.choices([201, 500, 429], [90, 4, 6])[0],
             "delay": 0
             if final
@@ -85,12 +93,23 @@ class Clients:
         }
         # An application that retries may serialise its JSON differently.
         body = dict(rng.sample([("what", request), ("currency", "eur")], 2))
-        headers = {"Authorization": caller, "X-Request-Id": attempt.id, "X-What": request, "X-Plan": json.dumps(plan)}
+        headers = {"X-Request-Id": attempt.id, "baggage": json.dumps(plan), **self._fields(rng, key, caller)}
+        path = "/stable" if key.startswith("stable") else "/pay"
         patience = 30 if final else rng.uniform(0, 0.01) if rng.random() < 0.05 else _PATIENCE
         with contextlib.suppress(OSError, EOFError, RuntimeError):
             async with asyncio.timeout(patience):
-                await self._exchange(rng.choice(self._ports), encode("POST", "/pay", headers, body, key), attempt)
+                await self._exchange(rng.choice(self._ports), encode("POST", path, headers, body, key), attempt)
         return attempt
+
+    def _fields(self, rng, key, caller):
+        """A key's callers are all known in one way: by a token, a session cookie or a header that no list has."""
+        way = ("Authorization", "Cookie", "X-Branch")[sum(key.encode()) % 3]
+        if (way, caller) not in self._credentials or (way == "Authorization" and rng.random() < 0.1):
+            self._credentials[way, caller] = f"{caller}.{rng.getrandbits(64):016x}"
+        credential = self._credentials[way, caller]
+        jar = [f"_fbp={rng.random()}", *[f"ab={rng.random()}"] * (rng.random() < 0.05)]
+        fields = {way: credential, "Cookie": "; ".join(jar + [f"session={credential}"] * (way == "Cookie"))}
+        return fields | ({"X-Stray": rng.random()} if rng.random() < 0.1 else {})
 
     async def _exchange(self, port, message, attempt):
         idle = self._idle[port]
@@ -103,6 +122,9 @@ class Clients:
             headers = [tuple(line.split(": ", 1)) for line in lines]
             named = {name.lower(): value for name, value in headers}
             attempt.status, attempt.execution = int(first.split()[1]), named.get("x-execution")
+            for name, value in headers:
+                if name == "Set-Cookie" and value.startswith(f"session={attempt.caller}."):
+                    self._credentials["Cookie", attempt.caller] = value.removeprefix("session=")
             attempt.replayed = "idempotent-replayed" in named
             if "proxy-status" in named:
                 attempt.code = re.search(r'details="(\w+)"', named["proxy-status"])[1]

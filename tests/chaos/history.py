@@ -40,6 +40,7 @@ class Execution:
     request: str
     declined: bool  # it answered 429, and did not act
     essence: str
+    credential: str = ""  # the token or cookie by which the caller was known
 
 
 @dataclass

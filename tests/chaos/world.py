@@ -36,6 +36,7 @@ class World:
                 "timeout": "1s",
             },
             "defaults": {"timeout": "1s", "wait": "1s", **(rules or {})},
+            "routes": [{"path": "/stable", "caller": {"auth": {"url": "/me", "id": "header:X-User", "cache": "1s"}}}],
         }
         config.write_text(json.dumps(settings))
         self.ports = [free_port() for _ in range(3)]

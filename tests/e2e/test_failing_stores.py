@@ -143,7 +143,7 @@ def test_a_damaged_record_is_never_taken_for_absent(launch, upstream, own_redis)
     gateway = launch(store={"url": own_redis.url}, defaults={"on_store_error": "forward"})
     gateway.post()
     (name,) = own_redis("KEYS", "*")
-    for damage in (("SETRANGE", name, 0, "\x02"), ("SET", name, "garbage"), ("SET", name, "")):
+    for damage in (("SETRANGE", name, 0, "\x09"), ("SET", name, "garbage"), ("SET", name, "")):
         own_redis(*damage)
         assert (gateway.post().code, upstream.count) == ("store_unavailable", 1), damage
 

@@ -109,7 +109,7 @@ def test_first_write_wins_and_a_repeated_delete_gets_the_first_answer(recipe, up
 
     upstream.handler = api
     gateway = recipe("natural-key")
-    auth = {"Authorization": "Bearer shop"}
+    auth = {"X-Api-Key": "shop"}
     signups = [
         gateway.post("/users", None, headers=auth, body={"email": "zoë@example.com", "name": n})
         for n in ("", "Zoe", "Z")
@@ -183,3 +183,36 @@ def test_observe_before_enforcing(recipe, upstream):
     wait_for(lambda: gateway.outcomes() == {"would_execute": 1, "would_replay": 1, "would_reject": 2, "passed": 1})
     first = gateway.post("/v1/refunds")  # the same key: what was observed binds nothing
     assert first.status == 201 and gateway.post("/v1/refunds").is_replay_of(first)
+
+
+def test_opaque_tokens(recipe, upstream):
+    def api(exchange):
+        user = json.dumps({"user": {"id": exchange.header("Authorization")[:3]}}).encode()
+        exchange.respond(200, user) if exchange.target == "/me" else upstream.default(exchange)
+
+    upstream.handler = api
+    gateway = recipe("opaque-tokens")
+    first, refreshed, other = (gateway.post("/v1/pay", headers={"Authorization": t}) for t in ("ann1", "ann2", "bob1"))
+    assert refreshed.is_replay_of(first) and (other.status, other.replayed) == (201, False)
+
+
+def test_keys_under_other_names(recipe, upstream):
+    gateway = recipe("other-key-names")
+    for target, options in [
+        ("/v2/checkout/orders", {"headers": {"PayPal-Request-Id": "p1"}}),
+        ("/v2/payments", {"body": {"idempotency_key": "s1"}}),
+        ("/communication/emails", {"headers": {"Repeatability-Request-ID": "a1", "Repeatability-First-Sent": "now"}}),
+    ]:
+        first = gateway.post(target, None, **options)
+        assert gateway.post(target, None, **options).is_replay_of(first)
+
+
+def test_an_sdk_that_retries_with_no_key(recipe, upstream):
+    gateway = recipe("sdk-without-key")
+
+    def ask(retries, key=None):
+        headers = {"Authorization": "Bearer sk-1", "X-Stainless-Retry-Count": retries}
+        return gateway.post("/v1/responses", key, headers=headers, body={"input": "Tell a joke"})
+
+    first = ask(0)
+    assert ask(1).is_replay_of(first) and not ask(0, key="another joke").replayed

@@ -25,7 +25,7 @@ def bearer(key, algorithm, **claims):
 def test_jwt_with_a_secret_and_another_claim(launch, upstream):
     gateway = launch(defaults={"caller": {"jwt": {"secret": "${SECRET}", "claim": "org"}}}, env={"SECRET": SECRET})
     first = gateway.post(headers=bearer(SECRET, "HS256", org=7, sub="ann", aud="anyone"))
-    assert gateway.post(headers=bearer(SECRET, "HS256", org=7, sub="bob")).is_replay_of(first)
+    assert gateway.post(headers=bearer(SECRET, "HS256", org=7, sub="bob", aud="anyone")).is_replay_of(first)
     for forged in (
         bearer("f" * 32, "HS256", org=7), bearer(None, "none", org=7), bearer(SECRET, "HS256", org=7, exp=1),
         bearer(SECRET, "HS256", org=7, exp=[]), bearer(SECRET, "HS256", org=None), bearer(SECRET, "HS256", org=[7]),
@@ -86,12 +86,20 @@ def test_a_reload_during_a_jwks_fetch_cancels_nothing(launch, stack):
 def test_an_unreachable_jwks_says_to_retry(launch):
     gateway = launch(defaults={"caller": {"jwt": {"jwks_url": f"http://127.0.0.1:{free_port()}/keys"}}})
     answer = gateway.post(headers=Issuer().bearer())
-    assert (answer.code, answer.header("X-Should-Retry")) == ("caller_unverified", "true")
+    assert (answer.code, answer.header("X-Should-Retry")) == ("auth_unavailable", "true")
 
 
 DELIVERIES = [
     ("github", lambda n: {"headers": {"X-GitHub-Delivery": n}}),
     ("shopify", lambda n: {"headers": {"X-Shopify-Event-Id": n}}),
+    ("shopify", lambda n: {"headers": {"X-Shopify-Event-Id": "one event", "X-Shopify-Webhook-Id": n}}),
+    ("shopify", lambda n: {"headers": {"Shopify-Event-Id": "one event", "Shopify-Webhook-Id": n}}),
+    ("standard-webhooks", lambda n: {"headers": {"svix-id": n}}),
+    ("sns", lambda n: {"headers": {"x-amz-sns-message-id": "one message", "x-amz-sns-subscription-arn": n}}),
+    ("pubsub", lambda n: {"body": {"message": {"message_id": "one message"}, "subscription": n}}),
+    ("pubsub", lambda n: {"headers": {"x-goog-pubsub-message-id": "7", "x-goog-pubsub-subscription-name": n}}),
+    ("cloudevents", lambda n: {"headers": {"ce-source": "/" * 300 + n, "ce-id": '"caf\xe9'}}),
+    ("cloudevents", lambda n: {"body": {"source": "é" * 300 + n, "id": "1"}}),
     ("stripe", lambda n: {"body": {"id": n, "pending_webhooks": uuid.uuid4().hex}}),
     ("standard-webhooks", lambda n: {"headers": {"Webhook-Id": n, "webhook-signature": uuid.uuid4().hex}}),
     ("sns", lambda n: {"headers": {"x-amz-sns-message-id": n}}),
@@ -110,6 +118,20 @@ def test_every_preset_keys_by_its_senders_id_and_its_path(launch, upstream):
         assert answers[1].essence() == (201, [], b"")
     huge = [gateway.post("/0?size=9000000", None, headers={"X-GitHub-Delivery": "x"}) for _ in range(2)]
     assert [(answer.status, len(answer.body)) for answer in huge] == [(201, 9_000_000), (201, 0)]
+
+
+def test_no_preset_gives_its_sender_a_reason_to_drop_an_event(launch, upstream):
+    routes = [{"path": f"/{n}", "preset": preset} for n, (preset, _) in enumerate(DELIVERIES)]
+    whole = {"path": "/whole", "preset": "github", "replay": "response", "max_response_size": 1}
+    gateway = launch(routes=[*routes, whole], defaults={"wait": "0s"}, limits={"body_timeout": "200ms"})
+    for n, (preset, delivery) in enumerate(DELIVERIES):
+        with gateway.begin(f"/{n}?hold", None, **delivery("one")):
+            upstream.wait_for(n + 1)
+            answer = gateway.post(f"/{n}?hold", None, **delivery("one"))
+            assert (answer.status, answer.json["status"], answer.code) == (503, 503, "request_in_progress"), preset
+    github = {"X-GitHub-Delivery": "slow"}
+    assert gateway.post("/whole", None, headers={**github, "Content-Length": 9}).status == 503
+    assert [gateway.post("/whole", None, headers=github).status for _ in range(2)] == [201, 201]
 
 
 def test_observe_never_waits_refuses_or_stores_a_body(launch, upstream, own_redis):

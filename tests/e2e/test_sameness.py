@@ -26,6 +26,54 @@ def test_both_spellings_are_one_key_and_bad_keys_are_refused(launch, upstream):
     assert upstream.count == 1
 
 
+def test_a_joined_header_and_the_other_spelling_are_the_same_key(launch, upstream):
+    gateway = launch()
+    for key in ("K", "a,b", "8e03978e-40d5", "123456789"):
+        first = gateway.post(key=f"{key}, {key}")
+        for same in (key, f"{key},{key},{key}", f'"{key}", "{key}"'):
+            assert gateway.post(key=same).is_replay_of(first), same
+        assert gateway.post(key=None, headers={"X-Idempotency-Key": key}).is_replay_of(first)
+    assert not any(gateway.post(key=key).replayed for key in ("7", "7,7", "K, L", '"K,K"'))
+
+
+def test_the_order_of_fields_and_the_time_of_zipping_do_not_count(launch, upstream):
+    gateway = launch(defaults={"max_request_size": "1MiB"})
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+
+    def zipped(body, mtime):
+        headers = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
+        return {"headers": headers, "body": gzip.compress(json.dumps(body).encode(), mtime=mtime)}
+
+    def urlencoded(*bodies):
+        return [{"headers": form, "body": body} for body in bodies]
+
+    for key, (one, same, other) in enumerate([
+        [{"target": f"/a?{query}"} for query in ("a=1&b=2&a=3", "b=2&a=1&a=3", "a=3&b=2&a=1")],
+        urlencoded("a=1&b=2&a=3", "b=2&a=1&a=3", "a=3&b=2&a=1"),
+        urlencoded("z&i[][a]=1&i[][b]=2&i[][a]=3", "i[][a]=1&i[][b]=2&i[][a]=3&z", "z&i[][a]=1&i[][a]=3&i[][b]=2"),
+        [multipart("x", a=1, b=2), multipart("y", b=2, a=1), multipart("x", a=2, b=1)],
+        [zipped({"a": 1, "b": 2}, 1), zipped({"b": 2, "a": 1}, 2), zipped({"a": 2}, 1)],
+        [zipped(["x" * 500_000], 1), zipped(["x" * 500_000], 2), zipped(["y" * 500_000], 1)],
+        [zipped(["x" * 2_000_000], 1), zipped(["x" * 2_000_000], 1), zipped(["x" * 2_000_000], 2)],  # past the limit
+    ]):  # fmt: skip
+        first = gateway.post(key=key, **one)
+        assert gateway.post(key=key, **same).is_replay_of(first), key
+        assert gateway.post(key=key, **other).code == "key_reused", key
+
+
+def test_fields_of_a_query_or_a_form_can_be_ignored(launch, upstream):
+    ignoring = {"fingerprint": {"ignore": ["query:sig", "form:csrf"]}}
+    gateway = launch(defaults=ignoring, routes=[{"path": "/content", "key": "content", "caller": "none"}])
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    for path in ("/a", "/content"):
+        first = gateway.post(f"{path}?sig=1", headers=form, body="a=1&csrf=1")
+        assert gateway.post(f"{path}?%73ig=2", headers=form, body="csrf=2&a=1").is_replay_of(first)
+        assert gateway.post(path, headers=form, body="a=1").is_replay_of(first)
+        assert not gateway.post(f"{path}?csrf=1", headers=form, body="a=1").replayed
+        first = gateway.post(path, "parts", **multipart("x", a=1, csrf=1))
+        assert gateway.post(path, "parts", **multipart("x", a=1, csrf=2)).is_replay_of(first)
+
+
 def test_without_a_key_or_a_protected_method_requests_pass(launch, upstream):
     gateway = launch(routes=[{"path": "/strict", "require_key": True}, {"path": "/off", "mode": "off"}])
     for _ in range(2):
@@ -112,7 +160,8 @@ def test_another_caller_waits_on_a_running_key_and_then_gets_nothing(launch, ups
 def test_stated_callers_are_independent_and_a_new_rule_never_runs_a_key_again(launch, upstream, store):
     before = launch(store=store)
     before.post(key="old", headers={"X-User": "ann", "Cookie": "t=1"})
-    gateway = launch(store=store, routes=[{"name": "new", "path": "/charges", "caller": ["header:X-User", "cookie:t"]}])
+    caller = {"fields": ["header:X-User", "cookie:t"], "stable": True}
+    gateway = launch(store=store, routes=[{"name": "new", "path": "/charges", "caller": caller}])
     assert gateway.post(key="old", headers={"X-User": "ann", "Cookie": "t=1"}).code == "caller_changed"
 
     first = gateway.post(headers={"X-User": "ann", "Cookie": "t=1", "Authorization": "1"})

@@ -25,6 +25,7 @@ from gateway.store.opening import make_store
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.trace import Trace
 
+KEY = "8e03978e-40d5-43e8-bc93-6894a57f9324"
 REFUSE, CLOSE = "refuse the connection", "close the connection"
 
 
@@ -83,17 +84,18 @@ class Rig:
         self._upstream = Upstream(settings.upstream)
         self._upstream.send = self.api.send
 
-    async def post(self, caller="ann", body=b"pay", messages=None):
+    async def post(self, caller="ann", body=b"pay", target=b"/", messages=None):
         """The gateway's error code, the response's status, or "cut"."""
-        headers = [(b"Host", b"a"), (b"Idempotency-Key", b"k"), (b"Authorization", caller.encode())]
-        request = parse_request(Head(method="POST", target=b"/", headers=headers), Peer(b"", b"http", False), "id")
+        headers = [(b"Host", b"a"), (b"Idempotency-Key", KEY.encode()), (b"Authorization", caller.encode())]
+        request = parse_request(Head(method="POST", target=target, headers=headers), Peer(b"", b"http", False), "id")
         keyed = KeyedRequest(
             request=request,
             body=Spool(body),
             rules=self.rules,
             upstream=self._upstream,
             identity=admit(self.rules, request, body).identity,
-            caller=await FieldCallers(self.rules).identify(request),
+            caller=await FieldCallers(self.rules.caller).identify(request),
+            former=None,
         )
         messages = [] if messages is None else messages
 
@@ -111,7 +113,7 @@ class Rig:
     async def records(self):
         while not self.engine.writes.idle:
             await asyncio.sleep(0.001)
-        return await self.store.find("oncegate", key_digest("k"))
+        return await self.store.find("oncegate", key_digest(KEY))
 
     async def state(self):
         return next((record.state for record in await self.records()), None)

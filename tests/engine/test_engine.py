@@ -33,8 +33,8 @@ LEAVES = {Outcome.NOT_SENT: None, Outcome.NOT_ACTED: None, Outcome.ACTED: "compl
 
 def test_the_cases_cover_the_tables():
     assert {outcome for _, _, outcome, _ in EXCHANGES.values()} == set(life.EFFECTS) == set(Outcome)
-    # A takeover has its own cases, and the engine never asks twice with one token.
-    assert set(DUPLICATES) == set(life.VERDICTS) - {Relation.THIS_CLAIM, Relation.TO_TAKE_OVER}
+    # A takeover and an upgrade have their own cases, and the engine never asks twice with one token.
+    assert set(DUPLICATES) == set(life.VERDICTS) - {Relation.THIS_CLAIM, Relation.TO_TAKE_OVER, Relation.OLDER_FORMAT}
 
 
 @pytest.mark.parametrize("takeover", [False, True])
@@ -61,7 +61,8 @@ DUPLICATES = {
     Relation.SAME_REQUEST: ({}, ["request_in_progress", "outcome_unknown", 201]),
     Relation.OTHER_REQUEST: ({"body": b"other"}, ["key_reused"] * 3),
     Relation.OTHER_CALLER: ({"caller": "bob"}, ["request_in_progress", "outcome_unknown", "caller_changed"]),
-    Relation.UNRELATED: ({"caller": "bob", "body": b"other"}, [202] * 3),
+    Relation.OTHER_CALLERS_VARIANT: ({"caller": "bob", "body": b"other"}, ["key_reused"] * 3),
+    Relation.UNRELATED: ({"caller": "bob", "target": b"/other"}, [202] * 3),
 }
 
 

@@ -20,7 +20,7 @@ class Issuer(Upstream):
 
     def default(self, exchange):
         published = jwt.algorithms.RSAAlgorithm.to_jwk(self.key.public_key(), as_dict=True)
-        exchange.respond(200, json.dumps({"keys": [{**published, "kid": self.key_id}]}).encode())
+        exchange.respond(200, json.dumps({"keys": [{**published, "kid": self.key_id, "alg": "RS256"}]}).encode())
 
     def bearer(self, key_id=None, **claims):
         claims = {"sub": "ann", "exp": time.time() + 600, "jti": uuid.uuid4().hex, **claims}

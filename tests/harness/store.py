@@ -7,7 +7,7 @@ import uuid
 
 from gateway.config.schema import StoreSettings
 from gateway.core.digest import digest, key_digest
-from gateway.core.life import Claim, Ref
+from gateway.core.life import GUARD_SIZE, Claim, Ref
 from gateway.store.contract import Completion
 from gateway.store.opening import make_store
 
@@ -50,12 +50,13 @@ class Driver:
     def records(self, key="k"):
         return self.find(self.namespace, key_digest(key))
 
-    def new(self, key="k", caller="ann", request="pay 5", rule="credentials", lease=60_000, **options):
+    def new(self, key="k", caller="ann", request="pay 5", rule="credentials", lease=60_000, variant=0, **options):
+        """Another `variant` of a request is another request to the same place, under a random key."""
         return Claim(
             ref=Ref(self.namespace, key_digest(key), digest(key, rule, caller)),
-            fingerprint=digest(key, request),
+            fingerprint=digest(key, request)[:GUARD_SIZE] + digest(key, variant, request)[GUARD_SIZE:],
             rule=digest(rule)[:8],
-            stated=rule != "credentials",
+            stable=rule != "credentials",
             lease=lease,
             meta=f"{key} by {caller}".encode(),
             **{"token": os.urandom(12), "unknown_ttl": 600_000, **options},

@@ -10,6 +10,8 @@ from gateway.core.life import Change, Outcome, Relation, State, Verdict
 from gateway.store.contract import Completion
 
 DAY = 86_400_000
+# Only an older gateway can make a record of its format, so test_upgrade.py has that row.
+RELATIONS = [relation for relation in life.VERDICTS if relation is not Relation.OLDER_FORMAT]
 
 
 def make(db, change, claim):
@@ -35,7 +37,7 @@ def cases(*dimensions):
 
 
 def test_every_verdict(db):
-    for key, relation, state, withdrawn, behind in cases(life.VERDICTS, State, [False, True]):
+    for key, relation, state, withdrawn, behind in cases(RELATIONS, State, [False, True]):
         owner = standing(db, key, state, behind)
         claim = {
             Relation.THIS_CLAIM: owner,
@@ -43,6 +45,7 @@ def test_every_verdict(db):
             Relation.SAME_REQUEST: db.new(key, takes_over=b"another token"),
             Relation.OTHER_REQUEST: db.new(key, request="other", takes_over=owner.token),
             Relation.OTHER_CALLER: db.new(key, caller="bob", takes_over=owner.token),
+            Relation.OTHER_CALLERS_VARIANT: db.new(key, caller="bob", variant=1),
             Relation.UNRELATED: db.new(key, caller="bob", request="other"),
         }[relation]
         assert life.relation(claim, record_of(db, key, owner)) is relation
@@ -101,6 +104,7 @@ def test_a_random_walk_stays_on_the_tables(db, seed):
             claim = db.new(
                 caller=rng.randrange(3),
                 request=rng.randrange(3),
+                variant=rng.randrange(2),
                 rule=rng.choice(["credentials", "header", "jwt"]),
                 takes_over=rng.choice([None, *(record.token for record in records)]),
             )

@@ -12,7 +12,7 @@ from gateway.core.identity import Sameness, identify
 from gateway.core.keys import KeyRule, parse_source
 from gateway.core.request import Head, Peer, parse_request
 
-RULE = Sameness(KeyRule(((parse_source("header:Key"),),)), False, True, ())
+RULE = Sameness(key=KeyRule(((parse_source("header:Key"),),)))
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),

@@ -1,12 +1,14 @@
 """httpx on our connections, for the requests that the gateway makes of its own accord."""
 
+import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Awaitable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import httpx
 
 from gateway.core.delivery import Delivery
-from gateway.core.headers import serialize
+from gateway.core.headers import Headers, serialize
 from gateway.http.client.exchange import Exchange, ResponseCut
 
 
@@ -54,3 +56,25 @@ class _Stream(httpx.AsyncByteStream):
 
     async def aclose(self) -> None:
         self._exchange.abort()
+
+
+class Fetched(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+async def fetch(sender: Sender, request: httpx.Request, *, seconds: float, limit: int) -> Fetched:
+    """Raises httpx.HTTPError. It uses no httpx client, whose cookie jar would carry one caller's to the next."""
+    body = bytearray()
+    try:
+        async with asyncio.timeout(seconds):
+            response = await Transport(sender).handle_async_request(request)
+            async with contextlib.aclosing(response):
+                async for chunk in response.aiter_bytes():
+                    body += chunk
+                    if len(body) > limit:
+                        raise httpx.ReadError(f"its answer has over {limit:,} bytes")
+    except TimeoutError:
+        raise httpx.ReadTimeout(f"no answer within {seconds:g}s") from None
+    return Fetched(response.status_code, response.headers.raw, bytes(body))

@@ -24,14 +24,17 @@ class Upstream:
 
     @classmethod
     def serving(cls, url: str) -> "Upstream":
-        """The server of a whole URL."""
+        """The server of a whole URL. It gets its own name as Host."""
         parts = urlsplit(url)
-        return cls(UpstreamSettings(url=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"))
+        return cls(UpstreamSettings(url=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", host_header="upstream"))
+
+    def host_for(self, request: Request) -> bytes:
+        return self._host or request.fields.get(b"host", [self._authority])[0]
 
     def head_for(self, request: Request, extra: Headers | None = None) -> bytes:
         headers = forwarded_headers(request)
         if self._host or b"host" not in request.fields:
-            headers = with_host(headers, self._host or self._authority)
+            headers = with_host(headers, self.host_for(request))
         if extra:
             headers += extra
         return serialize(b"%b %b HTTP/1.1" % (request.method.encode(), request.target), headers)

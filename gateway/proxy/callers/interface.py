@@ -2,21 +2,20 @@
 
 from typing import Protocol
 
+from gateway.core.callers.rule import Caller, CallerRule
 from gateway.core.request import Request
-from gateway.core.rules import Rules
 
 
 class Callers(Protocol):
-    async def identify(self, request: Request) -> object:
+    async def identify(self, request: Request) -> Caller:
         """What tells this request's caller from others. Raises Problem if that can't be known."""
 
 
 class FieldCallers:
     """The rules that only read the request's own headers and cookies."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rule = rules.caller
-        self._key_headers = rules.sameness.key.headers
+    def __init__(self, rule: CallerRule) -> None:
+        self._rule = rule
 
-    async def identify(self, request: Request) -> object:
-        return self._rule.identify(request, self._key_headers)
+    async def identify(self, request: Request) -> Caller:
+        return self._rule.identify(request)

@@ -1,9 +1,11 @@
 """An issuer's published keys, kept fresh in the background."""
 
 import asyncio
+import contextlib
 import logging
 from math import inf
 from time import monotonic
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -20,10 +22,16 @@ _MIN_GAP = 10.0
 _FETCH_TIMEOUT = 5.0
 
 
+class PublishedKey(NamedTuple):
+    id: str | None
+    key: Any
+    algorithm: str | None  # if the issuer has tied the key to one
+
+
 class KeySet:
     def __init__(self, url: str) -> None:
         self._url = url
-        self._keys: list[jwt.PyJWK] = []
+        self._keys: list[PublishedKey] = []
         self._tasks = Tasks()
         self._asked_at = -inf
         self._fetching: asyncio.Task[None] | None = None
@@ -38,7 +46,7 @@ class KeySet:
         if self._refreshing:
             self._refreshing.cancel()
 
-    async def find(self, key_id: object) -> list[jwt.PyJWK]:
+    async def find(self, key_id: object) -> list[PublishedKey]:
         """Waits only for an id that it has not seen, as just after the issuer has rotated its keys."""
         if keys := self._with_id(key_id):
             return keys
@@ -49,8 +57,8 @@ class KeySet:
             await self._fetch_once()
         return self._with_id(key_id)
 
-    def _with_id(self, key_id: object) -> list[jwt.PyJWK]:
-        return [key for key in self._keys if key_id in (None, key.key_id)]
+    def _with_id(self, key_id: object) -> list[PublishedKey]:
+        return [key for key in self._keys if key_id in (None, key.id)]
 
     async def _keep_fresh(self) -> None:
         while True:
@@ -69,14 +77,25 @@ class KeySet:
                 response = await client.get(self._url)
             if response.status_code != 200:
                 raise ValueError(f"status {response.status_code}")
-            keys = jwt.PyJWKSet.from_dict(response.json()).keys
+            keys = _signing_keys(response.json()["keys"])
         except Exception as error:  # whatever the issuer sends, the keys that we have stay in use
             self.healthy = False
             message = f"Can't fetch the JWKS from {urlsplit(self._url).hostname}: {str(error) or 'timed out'}"
             event("jwks_error", message, logging.ERROR)
         else:
-            # A published symmetric key would let anyone sign.
-            self._keys = [key for key in keys if key.key_type != "oct" and key.public_key_use != "enc"]
+            self._keys = keys
             self.healthy = True
         finally:
             self._fetching = None
+
+
+def _signing_keys(entries: list[dict[str, Any]]) -> list[PublishedKey]:
+    keys = []
+    for entry in entries:
+        with contextlib.suppress(jwt.PyJWTError):  # a kind of key that we don't know
+            key = jwt.PyJWK(entry)
+            if key.key_type != "oct" and key.public_key_use != "enc":  # a published symmetric key lets anyone sign
+                keys.append(PublishedKey(key.key_id, key.key, entry.get("alg")))
+    if not keys:
+        raise ValueError("it has no usable key")
+    return keys

@@ -1,53 +1,69 @@
 """`caller: {jwt: ...}`: the caller is who a verified bearer token says."""
 
+import time
 from typing import Any
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from gateway.config.caller_schema import Jwt
 from gateway.config.certificates import public_key
-from gateway.config.rule_schema import Jwt
-from gateway.core.callers import bearer_token, unverified
+from gateway.core import answers
+from gateway.core.callers.names import Kind
+from gateway.core.callers.rule import Caller, CallerRule, Field, unverified
 from gateway.core.request import Request
 from gateway.proxy.callers.jwks import KeySet
 
+# An issuer's clock may be a little ahead of ours.
+_CLOCK_SKEW = 60
+
 
 class JwtCallers:
-    def __init__(self, settings: Jwt, key_set: KeySet | None) -> None:
+    def __init__(self, settings: Jwt, rule: CallerRule, key_set: KeySet | None) -> None:
+        self._rule = rule
         self._settings = settings
         self._key_set = key_set
         self._key = public_key(settings.public_key_file) if settings.public_key_file else settings.secret
 
-    async def identify(self, request: Request) -> tuple[object, object]:
+    async def identify(self, request: Request) -> Caller:
         try:
-            claims = await self._verify(bearer_token(request))
+            claims = await self._verify(self._rule.jwt_in(request))
+            if not float(claims.get("nbf", 0)) <= time.time() + _CLOCK_SKEW:
+                raise jwt.ImmatureSignatureError
         except jwt.ExpiredSignatureError:
-            raise unverified("The bearer token has expired") from None
+            raise unverified("The token has expired") from None
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError):
-            raise unverified("The bearer token is not valid here") from None
+            raise unverified("The token is not valid here") from None
         name = claims.get(self._settings.claim)
         if type(name) not in (str, int) or name == "":
-            raise unverified(f"The bearer token has no {self._settings.claim!r} claim")
-        return ascii(claims.get("iss")), ascii(name)  # one key may sign for several issuers
+            raise unverified(f"The token has no {self._settings.claim!r} claim")
+        fields = []
+        if self._settings.audience is None:
+            # A token that the caller gave to another service must not fetch our responses.
+            audience = claims.get("aud")
+            audiences = sorted(map(ascii, audience if isinstance(audience, list) else [audience]))
+            fields.append(Field("claim", b"aud", " ".join(audiences).encode(), Kind.NAMING))
+        return Caller((ascii(claims.get("iss")), ascii(name)), fields)  # one key may sign for several issuers
 
     async def _verify(self, token: bytes) -> dict[str, Any]:
         if self._key_set is None:
             return self._decode(token, self._key)
         keys = await self._key_set.find(jwt.get_unverified_header(token).get("kid"))
         if not keys and not self._key_set.healthy:
-            raise unverified("The issuer's keys can't be fetched just now", retry=True)
+            raise answers.auth_unavailable("The issuer's keys can't be fetched")
         for key in keys:
             try:
-                return self._decode(token, key.key)
+                return self._decode(token, key.key, key.algorithm)
             except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
                 continue
         raise jwt.InvalidSignatureError
 
-    def _decode(self, token: bytes, key: Any) -> dict[str, Any]:
+    def _decode(self, token: bytes, key: Any, algorithm: str | None = None) -> dict[str, Any]:
         settings = self._settings
-        # `iat` only says when it was made, and an issuer's clock may be a little ahead.
-        options: Any = {"verify_aud": settings.audience is not None, "verify_iat": False, "verify_sub": False}
-        return jwt.decode(token, key, _algorithms(key), options, issuer=settings.issuer, audience=settings.audience)
+        options: Any = {"verify_aud": settings.audience is not None}
+        options |= dict.fromkeys(("verify_iat", "verify_nbf", "verify_sub"), False)
+        allowed = [name for name in _algorithms(key) if algorithm in (None, name)]
+        return jwt.decode(token, key, allowed, options, issuer=settings.issuer, audience=settings.audience)
 
 
 def _algorithms(key: object) -> list[str]:

@@ -69,7 +69,7 @@ class RedisStore(Store):
         """Runs a script on the records of `ref`'s key, and again only if Redis says that it did not run."""
         topology = self._topology
         bucket = _buckets(ref.namespace)[ref.key[0]]
-        arguments = (b"2", name or bucket + hexlify(ref.key[1:]), bucket + b":running", *arguments)
+        arguments = (b"2", name or bucket + hexlify(ref.key[1:]), bucket + b":running2", *arguments)
         command = script.by_digest
         moves = 0
         while True:
@@ -101,15 +101,20 @@ class RedisStore(Store):
             FORMAT_VERSION, RUNNING, claim.ref.id, claim.fingerprint, claim.rule, claim.token,
             0, 0, claim.unknown_ttl, claim.lease, 0, len(claim.meta),
         )  # fmt: skip
-        flags = b"t" * take + b"s" * claim.stated
-        arguments = (record + claim.meta, flags, claim.takes_over or b"")
+        flags = b"t" * take + b"s" * claim.stable
+        arguments = (record + claim.meta, flags, claim.takes_over or b"", b"".join(claim.former or ()))
         reply = await self._eval(scripts.CLAIM, claim.ref, *arguments, confirm=_claimed if take else None)
         if isinstance(reply, int):
             return _VERDICTS[reply]
         header, meta, payload = split_record(reply[1])
         return Found(
             _VERDICTS[reply[0]].verdict,
+            version=header.version,
+            id=header.id,
+            fingerprint=header.fingerprint,
+            rule=header.rule,
             token=header.token,
+            status=header.status,
             since=header.deadline,
             meta=meta,
             payload=payload if len(reply) == 2 else None,
@@ -152,6 +157,7 @@ class RedisStore(Store):
             header, meta, payload = split_record(data)
             record = Record(
                 ref=Ref(ref.namespace, ref.key, header.id),
+                version=header.version,
                 state=state_of(header.phase, header.deadline, now),
                 fingerprint=header.fingerprint,
                 rule=header.rule,
@@ -198,7 +204,7 @@ class RedisStore(Store):
 
     async def _unsettled(self, namespace: str) -> AsyncIterator[list[bytes]]:
         for bucket, link in enumerate(self._topology.links):
-            for suffix in (b":running", b":lapsed"):
+            for suffix in (b":running2", b":running", b":lapsed"):
                 cursor = None
                 while cursor != b"0":
                     name = _buckets(namespace)[bucket] + suffix

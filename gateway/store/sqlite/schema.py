@@ -28,7 +28,7 @@ ALTER TABLE records RENAME COLUMN seat TO slot;
 """
 # Not `phase < 3`: a query has to repeat the condition, and the planner would then search by that range.
 _INDEXES = """
-CREATE INDEX guard ON records (key, namespace, fingerprint, rule) WHERE slot != x'';
+CREATE INDEX guard ON records (key, namespace, version, substr(fingerprint, 1, 8), rule) WHERE slot != x'';
 CREATE INDEX unsettled ON records (namespace, phase, deadline) WHERE phase != 3;
 """
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gateway.core import life
-from gateway.core.life import COMPLETED, LAPSED, RUNNING, Change, Claim, Outcome, Ref, State, Verdict
+from gateway.core.life import COMPLETED, GUARD_SIZE, LAPSED, RUNNING, Change, Claim, Outcome, Ref, State, Verdict
 from gateway.store.contract import (
     FORMAT_VERSION,
     INLINE,
@@ -88,14 +88,15 @@ class Transaction:
             rows = self._by_slot(ref, claim.token)
         withdrawn = rows.pop(claim.token, None) is not None
         verdict, met = life.judge(claim, rows.values(), withdrawn)
-        if verdict is Verdict.CLAIMED and met is None:
-            verdict, met = life.judge(claim, self._guarding(claim))
+        if not withdrawn and not (met and met.id == ref.id) and (len(some) > 1 or some[0].slot):
+            verdict, met = life.judge(claim, [*rows.values(), *self._guarding(claim)])
         if verdict is not Verdict.CLAIMED:
             return self._found(verdict, met)
-        if take and met:
-            self._insert(claim, met.slot, met.created)
-        elif take:
-            self._insert(claim, claim.ref.id if b"" in rows else b"", self._now)
+        if take:
+            if met:
+                self._apply(met, Change.RELEASE, None)
+                rows.pop(met.slot, None)
+            self._insert(claim, ref.id if b"" in rows else b"", met.created if met else self._now)
         return Found(Verdict.CLAIMED)
 
     def _insert(self, claim: Claim, slot: bytes, created: int) -> None:
@@ -109,21 +110,39 @@ class Transaction:
         )  # fmt: skip
 
     def _guarding(self, claim: Claim) -> list[Row]:
-        """Other callers' records that may stand in the way: two ranges, so as not to walk independent callers."""
-        return [
-            row
-            for comparison in ("<", ">" if claim.stated else ">=")
-            for row in self._rows(
-                f"INDEXED BY guard WHERE key = ? AND namespace = ? AND fingerprint = ? AND rule {comparison} ?"
-                f" AND slot != x'' AND {_LIVING} LIMIT 1",
-                (claim.ref.key, claim.ref.namespace, claim.fingerprint, claim.rule, self._now),
-            )
-        ]
+        """Further records that may decide. It reads ranges of an index, so as not to walk independent callers."""
+        ref, former = claim.ref, claim.former
+        others = f"INDEXED BY guard WHERE key = ? AND namespace = ? AND slot != x'' AND phase != {_MARK} AND {_LIVING}"
+        start = (ref.key, ref.namespace, self._now)
+        if former:
+            own = f"{_OF_KEY} AND {_LIVING} AND slot = ?"
+            rows = self._rows(own, (*start, former.id), _SMALL_PAYLOAD)
+        else:
+            rows = self._rows(f"{others} AND version = 1 LIMIT 1", start)
+        for version, fingerprint in [
+            (FORMAT_VERSION, claim.fingerprint),
+            *([(1, former.fingerprint)] if former else []),
+        ]:
+            for comparison in ("<", ">" if claim.stable else ">="):
+                where = f"{others} AND version = ? AND substr(fingerprint, 1, 8) = ? AND rule {comparison} ? LIMIT 1"
+                rows += self._rows(where, (*start, version, fingerprint[:GUARD_SIZE], claim.rule), _SMALL_PAYLOAD)
+        return rows
 
     def _found(self, verdict: Verdict, row: Row | None) -> Found:
         if row is None:
             return Found(verdict)
-        return Found(verdict, token=row.token, since=row.deadline, meta=row.meta, payload=row.payload)
+        return Found(
+            verdict,
+            version=row.version,
+            id=row.id,
+            fingerprint=row.fingerprint,
+            rule=row.rule,
+            token=row.token,
+            status=row.status,
+            since=row.deadline,
+            meta=row.meta,
+            payload=row.payload,
+        )
 
     def change(self, claim: Claim, change: Change, completion: Completion | None = None) -> bool:
         own = self._own(claim.ref)
@@ -242,8 +261,8 @@ class Transaction:
         sql = f"SELECT {_COLUMNS}{more_columns} FROM records {where}"
         rows = [Row(*values) for values in self._db.execute(sql, parameters).fetchall()]
         for row in rows:
-            if row.version != FORMAT_VERSION:
-                raise Unreadable(f"a record has format {row.version}; this Oncegate reads format 1")
+            if not 1 <= row.version <= FORMAT_VERSION:
+                raise Unreadable(f"a record has format {row.version}; this Oncegate reads up to {FORMAT_VERSION}")
             phase, deadline = life.lapse(row.phase, row.deadline, lease=row.lease, now=self._now)
             if phase != row.phase and self._writable:
                 self._move(row, phase, deadline)
@@ -258,6 +277,7 @@ class Transaction:
     def _record(self, namespace: str, row: Row) -> Record:
         return Record(
             ref=Ref(namespace, row.key, row.id),
+            version=row.version,
             state=row.state,
             fingerprint=row.fingerprint,
             rule=row.rule,

@@ -1,28 +1,32 @@
 -- The table VERDICTS of core/life.py.
--- ARGV: the new record without its times; flags (t: take the key, s: stated caller); the token to take over, or ''.
+-- ARGV: the new record without its times; flags (t: take the key, s: stable caller); the token to take over, or '';
+-- the id and fingerprint that format 1 gave the request, or ''.
 -- Returns a Verdict, or {verdict, the record that decided it, 1 if that lacks its response for being large}.
 -- No allow-oom flag: on a full Redis this still reads, and fails at its first write.
-local CLAIMED, BUSY, DONE, UNKNOWN, MISMATCH, OTHER_COMPLETED, OTHER_UNKNOWN, WITHDRAWN = 0, 1, 2, 3, 4, 5, 6, 7
+local CLAIMED, BUSY, DONE, UNKNOWN, MISMATCH, OTHER_COMPLETED, OTHER_UNKNOWN, WITHDRAWN, OLDER = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local INLINE = 65536
 
 local new, flags = parse(FIRST, ARGV[1]), ARGV[2]
-local stated = string.find(flags, 's')
 local others = FIRST .. ':others'
 
-local function guard(first)
-  if first and first.fingerprint == new.fingerprint and not (stated and first.rule == new.rule) then
-    return first
+-- Another caller's record that keeps `request` out.
+local function guarding(request, first, set)
+  local guard, rule, stable = guard_of(request), new.rule, string.find(flags, 's')
+  local function guards(r)
+    return r and r.version == request.version and guard_of(r) == guard and not (stable and r.rule == rule)
   end
+  if guards(first) then return first end
+  if not set then return nil end
   -- Two ranges, so as not to walk the independent callers under the same rule.
-  local print, top = new.fingerprint, string.rep('\255', 25)
-  local ranges = {{'[' .. print, '(' .. print .. new.rule}, {'[' .. print .. new.rule .. (stated and top or ''), '[' .. print .. top}}
+  local top = string.rep('\255', 25)
+  local ranges = {{'[' .. guard, '(' .. guard .. rule}, {'[' .. guard .. rule .. (stable and top or ''), '[' .. guard .. top}}
   for _, range in ipairs(ranges) do
     local offset = 0
     repeat
-      local members = call('ZRANGEBYLEX', others, range[1], range[2], 'LIMIT', offset, 64)
+      local members = call('ZRANGEBYLEX', set, range[1], range[2], 'LIMIT', offset, 64)
       for _, member in ipairs(members) do
         local other = read(FIRST .. ':' .. hex(string.sub(member, -16)))
-        if other and other.fingerprint == print then return other end
+        if guards(other) then return other end
       end
       offset = offset + 64
     until #members < 64
@@ -36,35 +40,58 @@ local function with_record(verdict, r)
 end
 
 local mark = FIRST .. ':x' .. new.token
-local own
+local own, set
 local present = call('EXISTS', FIRST, others, mark)
 if present > 0 then
   local first
   own, first = read_own(new.id)
-  if present > (first and 1 or 0) and call('EXISTS', mark) > 0 then return WITHDRAWN end
+  if present > (first and 1 or 0) then
+    if call('EXISTS', mark) > 0 then return WITHDRAWN end
+    set = callers_set(FIRST)
+  end
+
+  local request, former = new, nil
+  if not own and ((first and first.version == 1) or set == others or (set and call('GET', others) == 'old')) then
+    if ARGV[4] == '' then return OLDER end
+    former = {version = 1, id = string.sub(ARGV[4], 1, 16), fingerprint = string.sub(ARGV[4], 17)}
+    own = read_own(former.id)
+    if own then request = former end
+  end
+
   if own then
-    if own.fingerprint ~= new.fingerprint then return MISMATCH end
+    if own.fingerprint ~= request.fingerprint then return MISMATCH end
     if own.phase == COMPLETED then return with_record(DONE, own) end
     if not is_unknown(own) then return own.token == new.token and CLAIMED or BUSY end
     if own.token ~= ARGV[3] then return with_record(UNKNOWN, own) end
-    new.name = own.name
   else
-    local other = guard(first)
-    if other and other.phase == COMPLETED then return OTHER_COMPLETED end
-    if other then return is_unknown(other) and OTHER_UNKNOWN or BUSY end
-    if first then new.name = FIRST .. ':' .. hex(new.id) end
+    local other = guarding(new, first, set) or (former and guarding(former, first, set))
+    if other then
+      if other.version == 2 and other.fingerprint ~= new.fingerprint then return MISMATCH end
+      if other.phase == COMPLETED then return with_record(OTHER_COMPLETED, other) end
+      return is_unknown(other) and OTHER_UNKNOWN or BUSY
+    end
   end
+  -- While there are others, FIRST stays free of format 2: an older gateway reads it on the way to its own record.
+  local in_first = own and own.name == FIRST and (own.version == 2 or not set)
+  if not in_first then new.name = FIRST .. ':' .. hex(new.id) end
+  if not first and not set then new.name = FIRST end
 end
 
 if string.find(flags, 't') then
   new.created, new.deadline = own and own.created or now(), now() + new.lease
   local ttl = new.lease + new.unknown_ttl + SLACK
   call('SET', new.name, header(new) .. string.sub(ARGV[1], HEADER_SIZE + 1), 'PX', ttl)
-  call('ZADD', RUNNING_SET, new.deadline, new.name)
-  if own then unlist(own) end
+  if own and own.name == new.name then unlist(own) elseif own then remove(own) end
+  call('ZADD', KEYS[2], new.deadline, new.name)
   if new.name ~= FIRST then
-    call('ZADD', others, 0, new.fingerprint .. new.rule .. new.id)
-    tend_others(new.name, ttl)
+    if callers_set(FIRST) == others then
+      call('RENAME', others, FIRST .. ':callers')
+      call('SET', others, 'old')
+    else
+      call('SET', others, '', 'NX')
+    end
+    call('ZADD', FIRST .. ':callers', 0, guard_of(new) .. new.rule .. new.id)
+    tend_callers(new.name, ttl)
   end
 end
 return CLAIMED

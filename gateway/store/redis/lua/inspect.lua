@@ -8,7 +8,7 @@ else
 end
 if ARGV[1] == 'find' then
   local seen = {}
-  for _, member in ipairs(call('ZRANGE', FIRST .. ':others', 0, -1)) do
+  for _, member in ipairs(call('ZRANGE', callers_set(FIRST), 0, -1)) do
     local id = string.sub(member, -16)
     if not seen[id] then found[#found + 1] = read(FIRST .. ':' .. hex(id)) end
     seen[id] = true

@@ -1,8 +1,11 @@
 -- For one bucket. Returns {unknown records, age of the oldest}.
 -- Bounded, so that Redis is never held up: what is left over waits for the next sweep.
-for _, name in ipairs(call('ZRANGEBYSCORE', RUNNING_SET, '-inf', now(), 'LIMIT', 0, 200)) do
-  local readable, r = pcall(read, name)
-  if readable and r and r.phase == RUNNING then is_unknown(r) else call('ZREM', RUNNING_SET, name) end
+for _, running in ipairs({running_set(2), running_set(1)}) do
+  for _, name in ipairs(call('ZRANGEBYSCORE', running, '-inf', now(), 'LIMIT', 0, 200)) do
+    local readable, r = pcall(read, name)
+    local listed_here = readable and r and r.phase == RUNNING and running_set(r.version) == running
+    if listed_here then is_unknown(r) else call('ZREM', running, name) end
+  end
 end
 
 -- Expired records leave their names behind. The oldest go first; the sample finds shorter unknown_ttls.

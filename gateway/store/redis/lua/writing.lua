@@ -1,10 +1,10 @@
 -- Changes to a record that several scripts make.
 
 -- Keeps the set of a key's other records alive as long as they are, and drops members that have gone.
-local function tend_others(name, ttl)
+local function tend_callers(name, ttl)
   local first, suffix = string.match(name, '^(.*}%x+)(.*)$')
   if suffix == '' then return end
-  local others = first .. ':others'
+  local others = callers_set(first)
   -- Of a large set only a sample, which still drops members faster than they come.
   local small = call('ZCARD', others) <= 16
   local longest = small and 0 or math.max(ttl, call('PTTL', others))
@@ -14,6 +14,7 @@ local function tend_others(name, ttl)
     longest = math.max(longest, left)
   end
   call('PEXPIRE', others, longest + 1000)
+  call('PEXPIRE', first .. ':others', longest + 1000)
 end
 
 -- OWNER_MAY of core/life.py: the record with the id ARGV[1], if the token ARGV[2] may change it.
@@ -23,20 +24,20 @@ local function owned()
 end
 
 local function unlist(r)
-  if r.phase == RUNNING then call('ZREM', RUNNING_SET, r.name) end
+  if r.phase == RUNNING then call('ZREM', running_set(r.version), r.name) end
   if r.phase == LAPSED then call('ZREM', lapsed_set(), r.name) end
 end
 
 -- Makes a record RUNNING or LAPSED. False if Redis is full and the script may not grow it.
 local function move(r, phase, deadline)
-  local before = {phase = r.phase, name = r.name}
+  local before = {version = r.version, phase = r.phase, name = r.name}
   r.phase, r.deadline = phase, deadline
   if type(redis.pcall('SETRANGE', r.name, 0, header(r))) == 'table' then return false end
   local ttl = deadline - now() + r.unknown_ttl + (phase == RUNNING and SLACK or 0)
   call('PEXPIRE', r.name, ttl)
   unlist(before)
-  call('ZADD', phase == RUNNING and RUNNING_SET or lapsed_set(), deadline, r.name)
-  tend_others(r.name, ttl)
+  call('ZADD', phase == RUNNING and running_set(r.version) or lapsed_set(), deadline, r.name)
+  tend_callers(r.name, ttl)
   return true
 end
 
@@ -50,19 +51,19 @@ end
 
 local function finish(r, status, payload, ttl)
   local meta = call('GETRANGE', r.name, HEADER_SIZE, HEADER_SIZE + r.meta_size - 1)
-  local before = {phase = r.phase, name = r.name}
+  local before = {version = r.version, phase = r.phase, name = r.name}
   r.phase, r.deadline, r.status = COMPLETED, now(), tonumber(status)
   -- SET and not APPEND, which would allocate twice the size.
   call('SET', r.name, header(r) .. meta .. payload, 'PX', ttl)
   unlist(before)
-  if r.name ~= FIRST then tend_others(r.name, tonumber(ttl)) end
+  if r.name ~= FIRST then tend_callers(r.name, tonumber(ttl)) end
 end
 
 local function remove(r)
   call('DEL', r.name)
   unlist(r)
   if r.name ~= FIRST then
-    call('ZREM', FIRST .. ':others', r.fingerprint .. r.rule .. r.id)
-    tend_others(r.name, 0)
+    call('ZREM', callers_set(FIRST), guard_of(r) .. r.rule .. r.id)
+    tend_callers(r.name, 0)
   end
 end

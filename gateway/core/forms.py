@@ -1,0 +1,92 @@
+"""Queries and forms: finding a field, and putting the fields in one order."""
+
+from collections.abc import Iterator
+from hashlib import sha256
+from itertools import islice
+from urllib.parse import unquote_to_bytes
+
+from python_multipart.multipart import parse_options_header
+
+from gateway.core.documents import Body
+
+# Far more than frameworks accept. A form with more is compared as bytes.
+MAX_FIELDS = 10_000
+_MAX_PART_HEAD = 8192
+
+Span = tuple[int, int]
+
+
+def _fields(data: Body) -> Iterator[bytes]:
+    """Unlike `parse_qsl`, this never holds all fields of a large form."""
+    start = 0
+    while start < len(data):
+        end = data.find(b"&", start)
+        if end < 0:
+            end = len(data)
+        yield data[start:end]
+        start = end + 1
+
+
+def _decoded(text: bytes) -> bytes:
+    return unquote_to_bytes(text.replace(b"+", b" "))
+
+
+def urlencoded_values(data: Body, name: bytes) -> list[bytes]:
+    pairs = (field.partition(b"=") for field in _fields(data))
+    return [_decoded(value) for field, _, value in pairs if _decoded(field) == name]
+
+
+def urlencoded_digest(data: Body, ignore: frozenset[bytes]) -> bytes | None:
+    """None for too many fields."""
+    fields = list(islice(_fields(data), MAX_FIELDS + 1))
+    if len(fields) > MAX_FIELDS:
+        return None
+    named = [(_decoded(field.partition(b"=")[0]), field) for field in fields]
+    return sha256(b"&".join(_in_order(named, ignore))).digest()
+
+
+def multipart_spans(body: Body, content_type: bytes) -> Iterator[Span]:
+    """The preamble, each part and the epilogue."""
+    start = 0
+    if boundary := parse_options_header(content_type)[1].get(b"boundary"):
+        delimiter = b"\r\n--" + boundary
+        if body[: len(delimiter) - 2] == delimiter[2:]:
+            yield 0, 0
+            start = len(delimiter) - 2
+        while (end := body.find(delimiter, start)) >= 0:
+            yield start, end
+            start = end + len(delimiter)
+    yield start, len(body)
+
+
+def _part(body: Body, start: int, end: int) -> tuple[bytes | None, int]:
+    """A part's field name, and where its value starts."""
+    head_end = body.find(b"\r\n\r\n", start, min(end, start + _MAX_PART_HEAD))
+    for line in body[start : max(head_end, start)].split(b"\r\n"):
+        header, _, value = line.partition(b":")
+        if header.lower() == b"content-disposition":
+            return parse_options_header(value)[1].get(b"name"), head_end + 4
+    return None, end
+
+
+def multipart_values(body: Body, content_type: bytes, name: bytes) -> Iterator[bytes]:
+    for start, end in multipart_spans(body, content_type):
+        field, value_start = _part(body, start, end)
+        if field == name:
+            yield body[value_start:end]
+
+
+def multipart_digest(body: Body, content_type: bytes, *, form: bool, ignore: frozenset[bytes]) -> bytes | None:
+    """None for too many parts. Only a `form` has parts whose order doesn't count."""
+    spans = list(islice(multipart_spans(body, content_type), MAX_FIELDS + 3))
+    if len(spans) > MAX_FIELDS + 2:
+        return None
+    with memoryview(body) as view:
+        named = [((form and _part(body, *span)[0]) or b"", sha256(view[slice(*span)]).digest()) for span in spans]
+    return sha256(b"".join(_in_order(named, ignore))).digest()
+
+
+def _in_order(named: list[tuple[bytes, bytes]], ignore: frozenset[bytes]) -> Iterator[bytes]:
+    """Repeats of a name keep their order. So do a[][x] and a[][y], which Rails and PHP group by it."""
+    named.sort(key=lambda pair: pair[0].partition(b"[]")[0])
+    return (field for name, field in named if name not in ignore)

@@ -1,0 +1,267 @@
+"""Callers whose cookies, tokens and headers change, from outside."""
+
+import json
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import jwt
+import pytest
+
+from tests.harness.issuer import Issuer
+from tests.harness.processes import wait_for
+
+TOKEN = {"Authorization": "Bearer " + "t" * 24}
+SESSION = "session=" + "s" * 24
+
+
+def retry(gateway, first, second, key=None, target="/charges", **options):
+    """What a second attempt with other headers gets."""
+    key = key or uuid.uuid4()
+    one = gateway.post(target, key, headers=first)
+    assert (one.status, one.replayed) == (201, False)
+    two = gateway.post(target, key, headers=second, **options)
+    return "replay" if two.is_replay_of(one) else two.code or "runs"
+
+
+def test_bob_never_gets_alices_response(launch, upstream, store):
+    gateway = launch(store=store)
+    named = ["ssl-client-subject-dn", "X-Customer-Id", "X-MS-Client-Principal-Name", "X-Workspace", "X-SSL-S-DN"]
+    for name in [*named, "X-Branch"]:
+        assert retry(gateway, {name: "alice"}, {name: "bob"}) == "caller_changed", name
+        assert retry(gateway, {**TOKEN, name: "alice"}, {**TOKEN, name: "bob"}, key=name) == "caller_changed", name
+        assert retry(gateway, {name: "alice"}, {}) == retry(gateway, {}, {name: "bob"}) == "caller_changed", name
+    for name in named:
+        assert retry(gateway, {**TOKEN, name: "alice"}, {**TOKEN, name: "bob"}) == "caller_changed", name
+
+
+def test_a_long_equal_credential_excuses_unknown_names_under_a_random_key(launch):
+    gateway = launch()
+    for credential, stray, answer in [
+        (TOKEN, "X-Nonce", "replay"),
+        (TOKEN, "Cookie", "caller_changed"),  # an app's key says nothing of its users' cookies
+        ({"Cookie": SESSION}, "X-Nonce", "replay"),
+        ({"Cookie": SESSION}, "Cookie", "replay"),
+        ({"Authorization": "Bearer undefined"}, "X-Nonce", "caller_changed"),
+        ({"Cookie": "session=short"}, "Cookie", "caller_changed"),
+        ({"X-Tenant-Id": str(uuid.uuid4())}, "X-Nonce", "caller_changed"),  # it names many people
+    ]:
+        attempts = [[*credential.items(), (stray, f"ab={n}")] for n in range(2)]
+        assert retry(gateway, *attempts) == answer, (credential, stray)
+
+
+def test_what_changes_with_each_attempt_needs_no_setting(launch):
+    gateway = launch(routes=[{"path": "/by-id", "key": "query:id"}], trusted_proxies=["127.0.0.1"])
+    headers = """
+        X-CSRFToken X-XSRF-TOKEN Sec-Fetch-User Sec-CH-UA Referer Priority traceparent tracestate baggage sentry-trace
+        X-Amzn-Trace-Id X-Amz-Cf-Id CloudFront-Viewer-Address CF-Ray CF-Connecting-IP CF-IPCountry True-Client-IP
+        Fastly-Client-IP X-Timer X-Varnish X-Azure-Ref X-Azure-ClientIP X-Appgw-Trace-Id X-Cloud-Trace-Context
+        X-Envoy-Attempt-Count X-Envoy-Expected-Rq-Timeout-Ms X-B3-SpanId l5d-dst-canonical X-Datadog-Parent-Id
+        X-Forwarded-For X-Real-IP X-Request-Start Fly-Request-Id X-Vercel-Id X-Stainless-Retry-Count
+        X-Stripe-Client-Telemetry amz-sdk-request x-ms-client-request-id X-Correlation-ID Request-Id
+    """.split()  # noqa: SIM905
+    cookies = "XSRF-TOKEN csrftoken _dd_s AWSALBAPP-0 _fbp _hjSession_1 __stripe_sid __cf_bm ARRAffinity ai_session"
+    attempts = [
+        {**dict.fromkeys(headers, n), "Cookie": "; ".join([SESSION, *(f"{name}={n}" for name in cookies.split())])}
+        for n in range(2)
+    ]
+    assert retry(gateway, *attempts, key="plain") == "replay"
+    first = gateway.post("/by-id?id=7", key=uuid.uuid4())
+    assert gateway.post("/by-id?id=7", key=uuid.uuid4()).is_replay_of(first)
+
+
+def test_the_log_names_the_fields_and_ignore_mends_them_for_stored_records_too(launch, upstream):
+    gateway = launch()
+    attempts = [{"X-Nonce": f"hunter{n}", "Cookie": f"ab=hunter{n}; hunter{n}; same=1"} for n in range(2)]
+    assert retry(gateway, *attempts, key="plain") == "caller_changed"
+    wait_for(lambda: len(gateway.events("request")) == 2)
+    assert gateway.events("request")[1]["differs"] == ["cookie:", "cookie:ab", "header:x-nonce"]
+    assert "hunter" not in gateway.output()
+
+    mended = launch(defaults={"caller": {"ignore": ["header:x-NONCE", "cookie:ab", "header:X-Session-Step"]}})
+    again = {"X-Nonce": "2", "Cookie": "ab=2; hunter0; same=1", "X-Session-Step": "2"}
+    assert (mended.post(key="plain", headers=again).replayed, upstream.count) == (True, 1)
+
+
+def test_hundreds_of_fields_are_all_compared(launch):
+    gateway = launch()
+    jar = [f"name{n}{'x' * (n % 90)}=1" for n in range(600)]
+    for changed in (0, 89, 599):
+        other = [cookie + "1" * (n == changed) for n, cookie in enumerate(jar)]
+        cookies = [{"Cookie": "; ".join(one)} for one in (jar, other, jar[::-1])]
+        assert retry(gateway, cookies[0], cookies[1]) == "caller_changed"
+        assert retry(gateway, cookies[0], cookies[2]) == "replay"
+
+
+@pytest.mark.parametrize("size", [10, 200_000])
+@pytest.mark.parametrize("caller", ["credentials", "cookie:session"])
+def test_a_session_cookie_that_the_response_rewrote_stands_in(launch, store, caller, size):
+    gateway = launch(store=store, defaults={"caller": caller})
+    new = "session=" + "n" * 24
+
+    def after(given, sent, key=None):
+        target = f"/charges?size={size}&Set-Cookie={given};%20Path=/"
+        return retry(gateway, {"Cookie": SESSION}, sent, key, target)
+
+    assert after(new, {"Cookie": new}) == "replay"
+    assert after(new, {"Cookie": SESSION}) == "replay"
+    assert after(new, {"Cookie": new}, key="plain") == "caller_changed"
+    assert after(new, {"Cookie": new + "x"}) == "caller_changed"
+    assert after("session=deleted", {"Cookie": "session=deleted"}) == "caller_changed"
+    assert after("other=" + "n" * 24, {"Cookie": new}) == "caller_changed"
+    if caller == "credentials":
+        assert after("session=", {}) == "caller_changed"
+        assert after(new, {"Cookie": new, "X-Branch": "south"}) == "caller_changed"
+
+
+@pytest.mark.parametrize(
+    ("caller", "stable"),
+    [
+        ("credentials", False),
+        ("header:Authorization", False),
+        ("header:X-Session-Id", False),
+        ("cookie:who", False),
+        (["header:X-User", "cookie:who"], False),
+        ({"fields": ["header:X-User"], "stable": False}, False),
+        ("header:X-User", True),
+        ({"fields": ["header:Authorization"], "stable": True}, True),
+    ],
+    ids=str,
+)
+def test_the_table_of_other_callers(launch, store, caller, stable):
+    gateway = launch(store=store, defaults={"caller": caller})
+    ann, bob = (
+        {"Authorization": name, "X-Session-Id": name, "X-User": name, "Cookie": f"who={name}"}
+        for name in ("ann", "bob")
+    )
+
+    def elsewhere():
+        gateway.post("/charges", key := uuid.uuid4(), headers=ann)
+        return gateway.post("/refunds", key, headers=bob).code or "runs"
+
+    answers = [
+        retry(gateway, ann, bob),
+        retry(gateway, ann, bob, key="plain"),
+        retry(gateway, ann, bob, body={"sent_at": 2}),
+        retry(gateway, ann, bob, key="plain too", body={"sent_at": 2}),
+        elsewhere(),
+    ]
+    assert answers == (["runs"] * 5 if stable else ["caller_changed", "caller_changed", "key_reused", "runs", "runs"])
+
+
+def test_a_changed_body_with_a_new_analytics_cookie_is_a_reused_key(launch):
+    attempts = [{"Cookie": f"{SESSION}; _fbp={n}; theme={n}"} for n in range(2)]
+    gateway = launch()
+    assert {retry(gateway, *attempts, key=key, body={"sent_at": 2}) for key in (None, "plain")} == {"key_reused"}
+
+
+def test_an_unknown_key_is_taken_over_only_by_its_own_caller(launch, upstream):
+    gateway = launch(defaults={"on_unknown": "retry"})
+    gateway.post("/?drop", headers={"X-Branch": "alice"})
+    answer = gateway.post("/?drop", headers={"X-Branch": "bob"})
+    assert (answer.code, answer.header("X-Should-Retry"), upstream.count) == ("outcome_unknown", "false", 1)
+
+
+def test_a_refusal_does_not_say_that_a_redirect_to_the_login_page_ran(launch):
+    gateway = launch()
+    gateway.post("/pay?status=302&Location=/login")
+    detail = gateway.post("/pay?status=302&Location=/login", headers={"Cookie": SESSION}).json["detail"]
+    assert "has already been answered" in detail and "run" not in detail
+
+
+def test_jwt_clocks_audiences_and_algorithms(launch, upstream, stack):
+    issuer = stack.enter_context(Issuer())
+    gateway = launch(defaults={"caller": {"jwt": {"jwks_url": issuer.url}}})
+    first = gateway.post(headers=issuer.bearer(nbf=time.time() + 2, aud=["pay", "us"]))
+    assert first.status == 201 and gateway.post(headers=issuer.bearer(aud=["us", "pay"])).is_replay_of(first)
+    assert gateway.post(headers=issuer.bearer(nbf=time.time() + 600)).code == "caller_unverified"
+    assert gateway.post(headers=issuer.bearer(aud="another service")).code == "caller_changed"
+    other_algorithm = jwt.encode({"sub": "ann"}, issuer.key, "PS512", {"kid": issuer.key_id})
+    assert gateway.post(headers={"Authorization": f"Bearer {other_algorithm}"}).code == "caller_unverified"
+    assert upstream.count == 1
+
+
+@pytest.mark.parametrize("source", ["cookie:CF_Authorization", "header:X-Goog-IAP-JWT-Assertion"])
+def test_a_jwt_in_another_field(launch, source):
+    gateway = launch(defaults={"caller": {"jwt": {"secret": "s" * 32, "from": source}}})
+
+    def token(name):
+        value = jwt.encode({"sub": name, "jti": uuid.uuid4().hex}, "s" * 32)
+        return {"Cookie": f"a=1; CF_Authorization={value}"} if "cookie" in source else {source[7:]: value}
+
+    assert [retry(gateway, token("ann"), token(name)) for name in ("ann", "bob")] == ["replay", "runs"]
+    assert source.lower() in gateway.post(headers=TOKEN).json["detail"].lower()
+
+
+@pytest.fixture
+def opaque(upstream):
+    """An API with opaque tokens. It gives the table of tokens, and the questions that /me has had."""
+    tokens, questions = {"Bearer a1": 1, "Bearer a2": 1, "Bearer b1": "bob"}, []
+
+    def api(exchange):
+        if not exchange.target.startswith("/me"):
+            return upstream.default(exchange)
+        questions.append(exchange)
+        upstream.gate.wait(30)
+        user = tokens.get(exchange.header("Authorization"), (401, b""))
+        if isinstance(user, tuple):
+            return exchange.respond(*user) if user else exchange.hang_up()
+        headers = [("X-User-Id", user), ("Set-Cookie", "leak=1")]
+        return exchange.respond(200, json.dumps({"user": {"id": user}}).encode(), headers)
+
+    upstream.handler = api
+    upstream.gate.set()
+    return tokens, questions
+
+
+@pytest.mark.parametrize("source", ["json:/user/id", "header:X-User-Id"])
+def test_the_api_says_who_the_caller_is(launch, upstream, opaque, source):
+    tokens, questions = opaque
+    gateway = launch(defaults={"caller": {"auth": {"url": "/me", "id": source, "cache": "1s"}}})
+
+    def pay(token, key="key-1"):
+        return gateway.post(key=key, headers={"Authorization": f"Bearer {token}"})
+
+    first = pay("a1")
+    assert first.status == 201 and pay("a2").is_replay_of(first)
+    assert (pay("b1").status, upstream.count - len(questions)) == (201, 2)
+    del tokens["Bearer a1"]
+    wait_for(lambda: pay("a1").code == "caller_unverified")
+    for trouble, code in [
+        ((403, b""), "caller_unverified"), ((302, b"", [("Location", "/login")]), "caller_unverified"),
+        ((500, b""), "auth_unavailable"), ((404, b""), "auth_unavailable"), ((), "auth_unavailable"),
+        ((200, b"<html>"), "auth_unavailable"), ((200, b'{"user": null}'), "auth_unavailable"),
+        ((200, b'{"user": {"id": ""}}', [("X-User-Id", "")]), "auth_unavailable"),
+        ((200, b'{"user": {"id": true}}'), "auth_unavailable"), ((200, b" " * 2_000_000), "auth_unavailable"),
+    ]:  # fmt: skip
+        tokens["Bearer c1"] = trouble
+        answer = pay("c1", "new")
+        assert (answer.code, answer.header("X-Should-Retry")) == (code, str(code == "auth_unavailable").lower())
+    assert upstream.count - len(questions) == 2
+    assert not any(question.header("Cookie") for question in questions)
+
+
+def test_a_hundred_equal_questions_make_one_call(launch, upstream, opaque):
+    _, questions = opaque
+    upstream.gate.clear()
+    gateway = launch(defaults={"caller": {"auth": {"url": f"{upstream.url}/me?full", "id": "json:/user/id"}}})
+
+    def pay(number):
+        varying = {"traceparent": number, "Cookie": f"_ga={number}; sid=1", "X-HTTP-Method-Override": "DELETE"}
+        return gateway.post("/pay?x", number, headers={"Authorization": "Bearer a1", "Host": "shop", **varying})
+
+    with ThreadPoolExecutor(100) as pool:
+        answers = pool.map(pay, range(100))
+        wait_for(lambda: gateway.metric("in_flight") == 100)
+        upstream.gate.set()
+        assert {answer.status for answer in [*answers, pay(100)]} == {201}
+    (question,) = questions
+    assert (question.method, question.target, dict(question.headers)) == (
+        "GET",
+        "/me?full",
+        {
+            "host": f"127.0.0.1:{upstream.port}", "authorization": "Bearer a1", "cookie": "sid=1",
+            "accept": "application/json", "x-forwarded-proto": "http", "x-forwarded-host": "shop",
+            "x-forwarded-method": "POST", "x-forwarded-uri": "/pay?x",
+        },
+    )  # fmt: skip

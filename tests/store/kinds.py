@@ -1,0 +1,63 @@
+"""A request for every kind of caller, key and fingerprint that format 1 had. format-1/kinds.* hold their records."""
+
+import gzip
+
+import jwt
+
+SECRET = "s" * 32
+UUID = "8e03978e-40d5-43e8-bc93-6894a57f9324"
+ROUTES = [
+    {"path": "/none", "caller": "none"},
+    {"path": "/header", "caller": "header:X-User"},
+    {"path": "/token", "caller": "header:Authorization"},
+    {"path": "/cookie", "key": "form:id", "caller": "cookie:session"},
+    {"path": "/list", "key": ["json:/a", "query:b"], "caller": ["header:X-User", "cookie:t"]},
+    {"path": "/jwt", "caller": {"jwt": {"secret": SECRET}}},
+    {"path": "/ignore", "fingerprint": {"ignore": ["/at"]}},
+    {"path": "/first-wins", "key": "json:/email", "caller": "header:X-User", "fingerprint": "none"},
+    {"path": "/content", "key": "content", "caller": "header:X-User"},
+    {"path": "/takeover", "on_unknown": "retry"},
+    *({"path": f"/{name}", "preset": name} for name in ("github", "stripe", "standard-webhooks", "sns", "pubsub")),
+]
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+ANN = {"X-User": "ann"}
+BROWSER = {"Cookie": "session=s1; flag; _fbp=1; _ga=2; XSRF-TOKEN=3", "X-CSRFToken": "3", "X-Branch": "north"}
+PARTS = "".join(f'--b\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n1\r\n' for name in "za") + "--b--\r\n"
+ZIPPED = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
+TOKEN = jwt.encode({"sub": "ann", "iss": "us", "aud": "pay"}, SECRET, "HS256")
+# A target, a key, headers and a body.
+REQUESTS = [
+    ("/default?z=1&a=2", "plain", BROWSER, {"b": 1.50, "a": "é"}),
+    ("/default", UUID, {"Authorization": "Bearer " + "a" * 30, **FORM}, "z=1&a=2"),
+    ("/second-caller", "plain", {"Authorization": "bob"}, b"\xff"),
+    ("/third-caller", "plain", {"X-Api-Key": "eve"}, b""),
+    ("/multipart", "parts", {"Content-Type": "multipart/form-data; boundary=b"}, PARTS),
+    ("/zipped", "zipped", ZIPPED, gzip.compress(b'{"a": 1}', mtime=1, compresslevel=0)),
+    ("/large", "large", {}, {"lines": list(range(40_000))}),
+    ("/joined", "twice, twice", {}, b""),
+    ("/none", "none", ANN, b"x"),
+    ("/header", "shared", ANN, b"x"),
+    ("/header?bob", "shared", {"X-User": "bob"}, b"x"),
+    ("/token", "token", {"Authorization": "Bearer 1"}, b"x"),
+    ("/cookie", None, {"Cookie": "session=s1", **FORM}, f"item=7&id={UUID[:-1]}0"),
+    ("/list?b=2", None, {**ANN, "Cookie": "t=1"}, {"a": 1}),
+    ("/jwt", "jwt", {"Authorization": f"Bearer {TOKEN}"}, b"x"),
+    ("/ignore", "ignore", {}, {"a": 1, "at": 2}),
+    ("/first-wins", None, ANN, {"email": "zoë@example.com"}),
+    ("/content?z=1&a=2", None, {**ANN, **FORM}, "z=1&a=2"),
+    ("/github", None, {"X-GitHub-Delivery": "g1"}, b"x"),
+    ("/stripe", None, {}, {"id": "evt_1"}),
+    ("/standard-webhooks", None, {"webhook-id": "msg_1"}, b"x"),
+    ("/sns", None, {"x-amz-sns-message-id": "m1", "x-amz-sns-subscription-arn": "arn:1"}, b"x"),
+    ("/pubsub", None, {}, {"message": {"message_id": "7"}, "subscription": "projects/p/subscriptions/s"}),
+]
+LOST = [("/lost?drop", "lost", {}, b""), ("/takeover?drop", "takeover", {}, b"")]
+
+
+def send(gateway, requests):
+    return [gateway.post(target, key, headers=headers, body=body) for target, key, headers, body in requests]
+
+
+def echo_target(exchange):
+    exchange.read()
+    exchange.hang_up() if "drop" in exchange.query else exchange.respond(201, exchange.target.encode())
