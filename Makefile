@@ -40,7 +40,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
 tools:
-	@scripts/need $(REDIS) curl git promtool:prometheus chromium chromedriver:chromium-driver
+	@scripts/need $(REDIS) curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver
 
 pins:  ## Moves every pin to its newest allowed version
 	rm -rf .venv && $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --editable '.[dev]'

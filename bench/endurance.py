@@ -1,12 +1,20 @@
-"""One worker with default settings under a 512 MiB cap: huge streams, large uploads, many waiters. Needs root."""
+"""One worker with default settings under a 512 MiB cap: huge streams, large uploads, many waiters, a greedy client.
+
+Needs root.
+"""
 
 import contextlib
 import os
 import resource
+import subprocess
 import tempfile
+import threading
 import time
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from uuid import uuid4
 
 from tests.harness import client
 from tests.harness.gateway import Gateway
@@ -98,29 +106,83 @@ def wait_together(gateway, upstream, size):
     assert len(set(answers)) == upstream.count - before == 1 and answers[0][::2] == (201, size)
 
 
+def greedy_client(gateway, upstream):
+    """For 30 s one client stalls uploads, holds idle connections and sends costly bodies, while another pays."""
+    stop = threading.Event()
+    parts = {"headers": {"Content-Type": "multipart/form-data; boundary=b"}, "body": b"\r\n--b" * (6 * MIB)}
+    numbers = {"headers": {"Content-Type": "application/json"}, "body": b"[" + b"0," * 990_000 + b"0]"}
+
+    def hog(make, keep):
+        held = deque()
+        while not stop.wait(0.01):
+            with contextlib.suppress(OSError):
+                held.append(make())
+            if len(held) > keep:
+                held.popleft().close()
+        for wire in held:
+            wire.close()
+
+    def stalled():
+        return gateway.begin(key=uuid4(), headers={"Content-Length": UPLOAD}, body=bytes(4 * MIB))
+
+    hogs = [(gateway.wire, 2000), (stalled, 500), *((partial(gateway.begin, **body), 0) for body in (parts, numbers))]
+    answers, slowest, until = Counter(), 0, time.monotonic() + 30
+    with ThreadPoolExecutor() as pool:
+        for make, keep in hogs:
+            pool.submit(hog, make, keep)
+        try:
+            while (started := time.monotonic()) < until:
+                pay = partial(gateway.post, "/?size=2000000", uuid4(), body={"text": "y" * 2_000_000})
+                first, replay = pay(), pay()
+                answers[first.code or replay.code or ("replayed" if replay.is_replay_of(first) else "wrong")] += 1
+                slowest = max(slowest, time.monotonic() - started)
+        finally:
+            stop.set()
+    assert set(answers) == {"replayed"}, answers
+    return f"; {answers['replayed']} payments ran and replayed, the slowest pair in {slowest:.1f} s"
+
+
+@contextlib.contextmanager
+def small_disk(folder):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 def peak_mib(pid):
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
 
 
+def endure(upstream, trials, cramped):
+    """A `cramped` gateway also has only 1,024 open files and 128 MiB of disk."""
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
+        capped_group() as group,
+        contextlib.ExitStack() as stack,
+    ):
+        (spools := Path(folder, "spools")).mkdir()
+        if cramped:
+            stack.enter_context(small_disk(spools))
+        flags = ["--upstream", upstream.url, "--listen", 0, "--admin-listen", 0]
+        gateway = Gateway(None, Path(folder, "log"), *flags, env={"TMPDIR": str(spools)})
+        enter = f'echo $$ > {group}/cgroup.procs && {"ulimit -n 1024 && " * cramped}exec "$@"'
+        gateway.command = ["sh", "-c", enter, "sh", *gateway.command]
+        stack.callback(gateway.kill)
+        gateway.start()
+        for trial in trials:
+            started = time.monotonic()
+            remark = trial(gateway, upstream) or ""
+            peaks = " + ".join(str(peak_mib(pid)) for pid in (gateway.pid, *children_of(gateway.pid)))
+            print(f"{trial.__name__}: passed in {time.monotonic() - started:.0f} s, peak so far {peaks} MiB{remark}")
+        assert gateway.faults() == []
+
+
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    upstream = Upstream().start()
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, capped_group() as group:
-        flags = ["--upstream", upstream.url, "--listen", 0, "--admin-listen", 0]
-        gateway = Gateway(None, Path(folder, "log"), *flags, env={"TMPDIR": folder})
-        gateway.command = ["sh", "-c", f'echo $$ > {group}/cgroup.procs && exec "$@"', "sh", *gateway.command]
-        try:
-            gateway.start()
-            for trial in (stream_both_ways, large_uploads, waiting_duplicates):
-                started = time.monotonic()
-                remark = trial(gateway, upstream) or ""
-                peaks = " + ".join(str(peak_mib(pid)) for pid in (gateway.pid, *children_of(gateway.pid)))
-                print(
-                    f"{trial.__name__}: passed in {time.monotonic() - started:.0f} s, peak so far {peaks} MiB{remark}"
-                )
-            assert gateway.faults() == []
-        finally:
-            gateway.kill()
+    endure(Upstream().start(), [greedy_client], cramped=True)
+    endure(Upstream().start(), [stream_both_ways, large_uploads, waiting_duplicates], cramped=False)
 
 
 main()

@@ -5,12 +5,14 @@
 
 listen: 127.0.0.1:8080
 workers: 1
-upstream: http://127.0.0.1:3000    # or {url, ca_file, cert_file, key_file, host_header, keep_alive}
+upstream: http://127.0.0.1:3000    # a list of instances, or {url, health, ca_file, cert_file, key_file, host_header, keep_alive}
 trusted_proxies: []                # only these may set X-Forwarded-*
 
 limits:
   header_timeout: 10s
   body_timeout: 60s                # of silence
+  min_body_rate: 100B              # a second
+  max_upload_disk: 4GiB
   keep_alive: 75s
   max_header_size: 64KiB
   max_in_flight: 10000             # a worker; past it, `overloaded`
@@ -43,7 +45,8 @@ defaults:                          # for every request; a route overrides any of
   timeout: 60s
   give_up_after: 10m
   # Statuses by which an upstream says that it did not act. Classes (4xx) work too.
-  release_on: [307+same-path, 308, 401, 403, 405, 408, 413, 415, 421, 425, 429, 503+retry-after]
+  release_on: [307+same-path, 308, 401, 403, 405, 411, 413, 414, 415, 419, 421, 425, 426, 428, 429, 431, 503+retry-after]
+  unknown_on: [408, 502, 503, 504, 52x]   # a proxy or a timeout has spoken, and the handler may run on
   on_unknown: hold                 # retry
   on_store_error: reject           # forward: leaves no record, so a retry runs again
   max_request_size: 32MiB          # keyed requests only

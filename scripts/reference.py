@@ -5,15 +5,18 @@ from pathlib import Path
 
 from gateway.config.caller_schema import Auth, CallerSettings, Jwt
 from gateway.config.loading import SECTIONS
-from gateway.config.rule_schema import FirstOf, Ignore, RuleSettings
+from gateway.config.rule_schema import BodyRule, FirstOf, Ignore, RuleSettings
 from gateway.config.schema import RouteSettings, Settings
 from gateway.config.section import settings_of
+from gateway.config.upstream_schema import HealthCheck
 
 PAGE = Path(__file__).parents[1] / "docs/configuration.md"
 _TABLES = {
     "top": [("", Settings)],
     **{name: [(f"{name}.", model)] for name, model in SECTIONS.items()},
     "defaults": [("", RuleSettings), ("key.", FirstOf), ("fingerprint.", Ignore)],
+    "upstream": [("upstream.", SECTIONS["upstream"]), ("upstream.health.", HealthCheck)],
+    "body": [("", BodyRule)],
     "caller": [("caller.", CallerSettings), ("caller.jwt.", Jwt), ("caller.auth.", Auth)],
     "routes": [("", RouteSettings)],
 }

@@ -20,7 +20,7 @@ groups:
 
       - alert: OncegateRefusingRequests
         expr: |
-          sum by (job) (rate(oncegate_requests_total{outcome=~"store_unavailable|overloaded|internal_error"}[2m]))
+          sum by (job) (rate(oncegate_requests_total{outcome=~"store_unavailable|auth_unavailable|overloaded|internal_error"}[2m]))
             / sum by (job) (rate(oncegate_requests_total{outcome!="passed"}[2m])) > 0.05
         for: 5m
         labels: {severity: critical}

@@ -141,6 +141,7 @@ def view(record: Record) -> View:
         "id": record.ref.id.hex(),
         "state": record.state.value,
         "status": record.status or None,
+        "original_status": record.status or None if record.state is State.UNKNOWN else None,
         "route": meta.route,
         "method": meta.method,
         "path": meta.path,

@@ -13,9 +13,9 @@ from gateway.core.admission import Pass, Refuse, admit
 from gateway.core.callers.names import Kind
 from gateway.core.callers.rule import FieldName
 from gateway.core.headers import values_of
+from gateway.core.matching import Matcher, refuse_climbing
 from gateway.core.problems import Problem
 from gateway.core.request import Head, Peer, Request, parse_request
-from gateway.core.routes import Router
 
 _MAX_BODY = 2**32
 _UNCHECKED = {
@@ -46,9 +46,9 @@ def explain(
     except Problem as problem:
         fail(problem.detail)
 
-    plan = Router([(plan.pattern, plan) for plan in routes], fallback).match(request.host, request.segments)
+    plan = Matcher([(plan.pattern, plan) for plan in routes], fallback).match(request)
     route = plan.rules.route + (" (no route matches)" if plan is fallback else "")
-    print_pairs([("Route", route), ("Upstream", plan.upstream.url), *_decide(plan, request, body)])
+    print_pairs([("Route", route), ("Upstream", plan.upstream.shown), *_decide(plan, request, body)])
     if fields := _fields(plan, request):
         print("\nFields")
         print_pairs(fields, "  ")
@@ -57,6 +57,11 @@ def explain(
 
 
 def _decide(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object]]:
+    try:
+        if plan.upstream.urls[0].prefix:
+            refuse_climbing(request)
+    except Problem as problem:
+        return [("Result", f"refused: {problem.code}"), ("Reason", problem.detail)]
     observing = plan.rules.mode == "observe"
     admission = admit(plan.rules, request, body)
     if isinstance(admission, Pass):

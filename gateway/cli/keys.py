@@ -39,7 +39,10 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
 @app.command("list")
 def list_keys(
     state: Annotated[State | None, typer.Option(case_sensitive=False, help="Only records in this state.")] = None,
-    status: Annotated[int | None, typer.Option(metavar="N", help="Only responses with this status.")] = None,
+    status: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Only responses with this status, or unknown keys that were answered with it."),
+    ] = None,
     route: Annotated[str | None, typer.Option(metavar="NAME", help="Only this route's records.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many.")] = None,
     config: Config = None,
@@ -139,7 +142,9 @@ async def _change(
         if response:
             _confirm(f"Answer every retry with {response.status} and {len(response.body or b''):,} bytes?")
         else:
-            _confirm(f"Release it? Its next request will run{' a second time' if record.status else ''}.")
+            _confirm(
+                f"Release it? Its next request will run{' a second time' if record.state is State.COMPLETED else ''}."
+            )
     result = await keys.change(record, response, _audit)
     if as_json:
         print(json.dumps(result, indent=2))

@@ -26,7 +26,7 @@ def print_record(record: View, file: TextIO | None = None) -> None:
     fields = {
         "Key": record["key"],
         "State": f"{record['state']} ({meaning})",
-        "Status": record["status"],
+        "Original status" if record["original_status"] else "Status": record["status"],
         "Request": f"{record['method']} {record['path']}",
         "Route": record["route"],
         "Request id": record["request_id"],

@@ -44,7 +44,7 @@ class Document:
     def override(self, place: tuple[str, ...], value: str, origin: str) -> None:
         section = self.data
         for name in place[:-1]:
-            if name == "upstream" and isinstance(section.get(name), str):
+            if name == "upstream" and isinstance(section.get(name), str | list):
                 section[name] = {"url": section[name]}
             if section.get(name) is None:
                 section[name] = {}

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from gateway.config import routing
 from gateway.config.caller_schema import Auth, CallerSettings, Jwt
 from gateway.config.document import Document, Place
-from gateway.config.rule_schema import FirstOf, Ignore, RuleSettings
+from gateway.config.rule_schema import BodyRule, FirstOf, Ignore, RuleSettings
 from gateway.config.schema import (
     AdminSettings,
     Limits,
@@ -20,9 +20,9 @@ from gateway.config.schema import (
     Settings,
     StoreSettings,
     TlsSettings,
-    UpstreamSettings,
 )
 from gateway.config.section import settings_of
+from gateway.config.upstream_schema import HealthCheck, UpstreamSettings
 from gateway.config.values import suggest
 
 M = TypeVar("M", bound=BaseModel)
@@ -33,7 +33,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
 }  # fmt: skip
 _NESTED: dict[str, type[BaseModel]] = {
     **SECTIONS, "routes": RouteSettings, "key": FirstOf, "fingerprint": Ignore, "caller": CallerSettings, "jwt": Jwt,
-    "auth": Auth,
+    "auth": Auth, "health": HealthCheck, "release_on": BodyRule, "unknown_on": BodyRule,
 }  # fmt: skip
 
 VARIABLES: dict[str, tuple[str, ...]] = {

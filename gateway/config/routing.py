@@ -1,20 +1,24 @@
 """A route's effective rules: the defaults, then its preset, then its own settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from gateway.config.caller_schema import Auth, CallerSettings, Jwt
 from gateway.config.document import Place
 from gateway.config.presets import PRESETS, SUBSCRIPTIONS
-from gateway.config.rule_schema import FirstOf, Ignore, RuleSettings
-from gateway.config.schema import RouteSettings, Settings, UpstreamSettings
+from gateway.config.rule_schema import BodyRule, FirstOf, Ignore, RuleSettings
+from gateway.config.schema import RouteSettings, Settings
+from gateway.config.upstream_schema import UpstreamSettings
 from gateway.config.values import show_duration
 from gateway.core.callers.rule import CallerRule, FieldName, is_stable, parse_field
 from gateway.core.content import Ignored, parse_ignored
+from gateway.core.documents import parse_pointer
 from gateway.core.identity import Sameness
 from gateway.core.keys import KeyRule, parse_source
-from gateway.core.releases import ReleaseRule
-from gateway.core.routes import Pattern, parse_pattern
+from gateway.core.outcomes import Entry, OutcomeRules, parse_entry, parse_statuses
+from gateway.core.request import split_path
+from gateway.core.routes import Pattern, Router, parse_pattern
 from gateway.core.rules import Rules
 
 DEFAULT_ROUTE = "default"
@@ -40,13 +44,21 @@ class Plan(NamedTuple):
 def plans(settings: Settings) -> list[Plan]:
     """One for each route, and last the one for requests that match none."""
     found = []
-    for route in [*settings.routes, RouteSettings.model_validate({"name": DEFAULT_ROUTE, "path": "/**"})]:
-        effective = _effective(settings.defaults, route)
-        rules = _compile(route.label, effective, route.preset)
-        found.append(
-            Plan(parse_pattern(route.path, route.host_name), effective, rules, route.upstream or settings.upstream)
-        )
+    routes = [*settings.routes, RouteSettings.model_validate({"name": DEFAULT_ROUTE, "path": "/**"})]
+    for route, name in zip(routes, _names(routes, settings.defaults), strict=True):
+        effective, upstream = _effective(settings.defaults, route), route.upstream or settings.upstream
+        rules = _compile(name, effective, preset=route.preset, prefix=upstream.urls[0].prefix)
+        found.append(Plan(parse_pattern(route.path, route.host_name), effective, rules, upstream))
     return found
+
+
+def _names(routes: Iterable[RouteSettings], defaults: RuleSettings) -> Iterator[str]:
+    """A second route with the same path and no name is known by its methods too."""
+    labels = set()
+    for route in routes:
+        twin = route.label in labels and not route.name
+        yield f"{','.join(_effective(defaults, route).methods)} {route.label}" if twin else route.label
+        labels.add(route.label)
 
 
 def _effective(defaults: RuleSettings, route: RouteSettings) -> RuleSettings:
@@ -105,7 +117,23 @@ def _ignored(settings: RuleSettings) -> Ignored:
     )
 
 
-def _compile(name: str, settings: RuleSettings, preset: str | None) -> Rules:
+def _entry(entry: str | BodyRule) -> Entry:
+    if isinstance(entry, str):
+        return _status_entry(entry)
+    return Entry(
+        parse_statuses(entry.status.lower()), pointer=parse_pointer(entry.pointer), values=frozenset(entry.in_)
+    )
+
+
+_status_entry = lru_cache(maxsize=256)(parse_entry)
+
+
+@lru_cache(maxsize=64)  # thousands of routes mostly share one
+def _outcome_rules(release_on: tuple[Entry, ...], unknown_on: tuple[Entry, ...], prefix: str) -> OutcomeRules:
+    return OutcomeRules(release_on=release_on, unknown_on=unknown_on, prefix=split_path(prefix.encode()))
+
+
+def _compile(name: str, settings: RuleSettings, *, preset: str | None, prefix: str) -> Rules:
     key = _key_rule(settings, preset)
     return Rules(
         route=name,
@@ -127,7 +155,9 @@ def _compile(name: str, settings: RuleSettings, preset: str | None) -> Rules:
         wait=settings.wait,
         timeout=min(settings.timeout, settings.give_up_after),
         give_up_after=settings.give_up_after,
-        release_on=ReleaseRule(settings.release_on),
+        outcomes=_outcome_rules(
+            tuple(map(_entry, settings.release_on)), tuple(map(_entry, settings.unknown_on)), prefix
+        ),
         retry_unknown=settings.on_unknown == "retry",
         forward_on_store_error=settings.on_store_error == "forward",
         max_request_size=settings.max_request_size,
@@ -141,22 +171,27 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
     for name, message in inherited.items():
         yield ("defaults", name), message
     names = {DEFAULT_ROUTE: "requests that match no route"}
-    earlier: list[tuple[Pattern, str]] = []
-    for index, route in routes.items():
-        for name, message in _conflicts(_effective(defaults, route)) if defaults else ():
+    earlier: Router[tuple[Pattern, str] | None] = Router([], None)
+    methods: dict[Pattern, set[str]] = {}
+    base = defaults or RuleSettings()
+    for (index, route), label in zip(routes.items(), _names(routes.values(), base), strict=True):
+        effective = _effective(base, route)
+        for name, message in _conflicts(effective) if defaults else ():
             if name not in inherited:
                 yield ("routes", index, name), message
         pattern = parse_pattern(route.path, route.host_name)
-        if hiding := next((label for other, label in earlier if other.covers(pattern)), None):
+        hiding = earlier.covering(pattern)
+        if hiding and (hiding[0] != pattern or methods[pattern].issuperset(effective.methods)):
             yield (
                 ("routes", index, "path"),
-                f"never matches, because the earlier route {hiding!r} takes all its requests. "
-                "Routes match by host and path alone: move this one up, or merge the two",
+                f"never matches, because the earlier route {hiding[1]!r} takes all its requests. "
+                "Move this one up, or merge the two. Routes with the very same path may differ in `methods`",
             )
-        elif route.label in names:
-            yield ("routes", index, "name"), f"{route.label!r} is already the name of {names[route.label]}"
-        names.setdefault(route.label, f"routes[{index}]")
-        earlier.append((pattern, route.label))
+        elif label in names:
+            yield ("routes", index, "name"), f"{label!r} is already the name of {names[label]}"
+        names.setdefault(label, f"routes[{index}]")
+        earlier.add(pattern, (pattern, label))
+        methods.setdefault(pattern, set()).update(effective.methods)
 
 
 def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:

@@ -8,8 +8,9 @@ from gateway.config.caller_schema import Caller
 from gateway.config.section import BY_SHAPE, LIST, MAPPING, NOT_EMPTY, VALUE, Section, setting
 from gateway.config.values import Duration, Flag, Method, checked, duration, listed, one_of, parsed, size
 from gateway.core.content import parse_ignored
+from gateway.core.documents import parse_pointer
 from gateway.core.keys import parse_source
-from gateway.core.releases import parse_entry
+from gateway.core.outcomes import parse_entry, parse_statuses
 
 Source = Annotated[str, checked(parse_source)]
 Sources = Annotated[list[Source], NOT_EMPTY, LIST]
@@ -40,23 +41,27 @@ def _some_methods(methods: list[str]) -> list[str]:
 
 Key = Annotated[Annotated[Source, VALUE] | Sources | Annotated[FirstOf, MAPPING], BY_SHAPE]
 Fingerprint = Annotated[Annotated[str, one_of("request", "none"), VALUE] | Annotated[Ignore, MAPPING], BY_SHAPE]
-Status = Annotated[str, parsed(_status, {"type": ["string", "integer"]})]
+_TEXT_OR_NUMBER = {"type": ["string", "integer"]}
+Status = Annotated[str, parsed(_status, _TEXT_OR_NUMBER)]
+
+
+class BodyRule(Section):
+    status: Annotated[str, checked(lambda text: parse_statuses(text.lower()), _TEXT_OR_NUMBER)] = Field(
+        description="The status, or a class of them."
+    )
+    pointer: Annotated[str, checked(parse_pointer)] = Field(
+        alias="json", description="Where the response's JSON body must have a value. Only 64 KiB are looked into."
+    )
+    in_: Annotated[list[Annotated[str, parsed(str, {"type": ["string", "number", "boolean"]})]], listed(str)] = Field(
+        default=[], alias="in", description="The values that count. Without this, any value does."
+    )
+
+
+OutcomeEntry = Annotated[Annotated[Status, VALUE] | Annotated[BodyRule, MAPPING], BY_SHAPE]
+OutcomeEntries = Annotated[list[OutcomeEntry], listed(OutcomeEntry)]
 
 # Each of these comes from a framework or an edge before any handler has run.
-_DID_NOT_ACT = [
-    "307+same-path",
-    "308",
-    "401",
-    "403",
-    "405",
-    "408",
-    "413",
-    "415",
-    "421",
-    "425",
-    "429",
-    "503+retry-after",
-]
+_DID_NOT_ACT = "307+same-path 308 401 403 405 411 413 414 415 419 421 425 426 428 429 431 503+retry-after"
 
 
 class RuleSettings(Section):
@@ -90,9 +95,11 @@ class RuleSettings(Section):
     give_up_after: Duration = setting(
         "10m", "Hang up on an upstream that is silent this long. Its key is then unknown."
     )
-    release_on: Annotated[list[Status], listed(Status)] = setting(
-        _DID_NOT_ACT,
-        "Statuses by which the upstream says that it did not act. They free the key. Classes (`4xx`) work too.",
+    release_on: OutcomeEntries = setting(
+        _DID_NOT_ACT.split(), "Responses by which the upstream says that it did not act. They free the key."
+    )
+    unknown_on: OutcomeEntries = setting(
+        ["408", "502", "503", "504", "52x"], "Responses that may come while the handler runs on. The key is unknown."
     )
     on_unknown: Annotated[str, one_of("hold", "retry")] = setting(
         "hold", "`retry` lets a duplicate run an unknown key again, which may act twice."

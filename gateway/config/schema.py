@@ -4,21 +4,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from gateway.config import certificates
 from gateway.config.presets import PRESETS
 from gateway.config.rule_schema import RuleSettings
 from gateway.config.section import Section, setting
 from gateway.config.store_url import RedisUrl, parse_store_url
+from gateway.config.upstream_schema import Upstream
 from gateway.config.values import (
+    HOST,
     Address,
     Duration,
     EncryptionKey,
     File,
     Flag,
     Network,
-    OriginUrl,
     checked,
     duration,
     listed,
@@ -28,43 +29,6 @@ from gateway.config.values import (
     whole,
 )
 from gateway.core.routes import parse_pattern
-
-_HOST = r"[A-Za-z0-9_.-]+|\[[0-9a-fA-F:.]+\]"
-
-
-class UpstreamSettings(Section):
-    url: OriginUrl = Field(description="Scheme, host and port of the API. `upstream: URL` is short for this.")
-    ca_file: File | None = setting(None, "Trust these PEM certificates instead of the system's.")
-    cert_file: File | None = setting(None, "A client certificate to show the upstream.")
-    key_file: File | None = setting(None, "Its private key, unless `cert_file` holds it.")
-    host_header: Annotated[str, matching(f"(?:{_HOST})(?::[0-9]+)?", "preserve, upstream or a host name")] | None = (
-        setting(None, "`preserve` (the default for http), `upstream` (the default for https), or a name to send.")
-    )
-    keep_alive: Annotated[float, duration("0s")] = setting(
-        "1s",
-        "Reuse only connections idle for less than this. Keep it well under the upstream's own. `0s` never reuses.",
-    )
-
-    @property
-    def secure(self) -> bool:
-        return self.url.lower().startswith("https:")
-
-    @model_validator(mode="after")
-    def _certificates(self) -> Self:
-        if self.key_file and not self.cert_file:
-            raise ValueError("key_file needs a cert_file")
-        if self.ca_file or self.cert_file:
-            if not self.secure:
-                raise ValueError("ca_file and cert_file need an https:// url")
-            certificates.client_context(self.ca_file, self.cert_file, self.key_file)
-        return self
-
-
-def _spelled_out(value: object) -> object:
-    return value if isinstance(value, dict) else {"url": value}
-
-
-Upstream = Annotated[UpstreamSettings, BeforeValidator(_spelled_out, json_schema_input_type=UpstreamSettings | str)]
 
 
 class TlsSettings(Section):
@@ -80,6 +44,12 @@ class TlsSettings(Section):
 class Limits(Section):
     header_timeout: Duration = setting("10s", "The time that a client has for a request's headers.")
     body_timeout: Duration = setting("60s", "How long a client may stall, sending a body or reading one.")
+    min_body_rate: Annotated[int, size("0B", "1GiB")] = setting(
+        "100B", "The bytes a second that a body must keep up. It may fall `body_timeout` behind. `0B` turns this off."
+    )
+    max_upload_disk: Annotated[int, size("1MiB", "1000GiB")] = setting(
+        "4GiB", "What a worker's keyed bodies may take of `TMPDIR`. They never take over half of its free space."
+    )
     keep_alive: Duration = setting(
         "75s", "How long an idle client connection stays. Keep it above the load balancer's."
     )
@@ -126,9 +96,9 @@ class RouteSettings(RuleSettings):
         None, "The label in metrics and logs. By default, the host and path as written here."
     )
     path: Annotated[str, checked(parse_pattern)] = Field(
-        description="`{name}` matches one segment, and a final `/**` any rest."
+        description="`{name}` matches one segment or a part of one, and a final `/**` any rest."
     )
-    host: Annotated[str, matching(_HOST, "one host name, with no scheme, port or wildcard")] | None = setting(
+    host: Annotated[str, matching(HOST, "one host name, with no scheme, port or wildcard")] | None = setting(
         None, "Match only this host name."
     )
     preset: Annotated[str, one_of(*PRESETS)] | None = setting(None, "Settings for a webhook sender.")

@@ -21,7 +21,7 @@ def settings_of(model: type[BaseModel]) -> dict[str, FieldInfo]:
 
 
 def _shape(value: object) -> str:
-    return "<mapping>" if isinstance(value, dict) else "<list>" if isinstance(value, list) else "<value>"
+    return "<mapping>" if isinstance(value, dict) else "<list>" if isinstance(value, list | tuple) else "<value>"
 
 
 # Chooses among a union's members by the YAML's shape, so that a mistake gets one message and not three.

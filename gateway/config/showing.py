@@ -11,7 +11,11 @@ def show(name: str, value: object) -> str:
     if isinstance(value, BaseModel):
         return (
             "{"
-            + ", ".join(f"{part.rstrip('_')}: {show(part, inner)}" for part, inner in value if inner is not None)
+            + ", ".join(
+                f"{type(value).model_fields[part].alias or part}: {show(part, inner)}"
+                for part, inner in value
+                if inner is not None
+            )
             + "}"
         )
     if isinstance(value, list):

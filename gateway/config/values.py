@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator, Validation
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+HOST = r"[A-Za-z0-9_.-]+|\[[0-9a-fA-F:.]+\]"
 _TIME_PART = r"([0-9]{1,12}(?:\.[0-9]+)?) *(ms|s|m|h|d) *"
 _METHODS = (
     "GET HEAD POST PUT PATCH DELETE OPTIONS TRACE QUERY PURGE LINK UNLINK SEARCH REPORT MERGE "
@@ -156,7 +157,7 @@ def parse_listen(value: str) -> Listen:
     return Listen(match[1] or match[2] or ("0.0.0.0" if ":" in value else "127.0.0.1"), int(match[3]))
 
 
-def _http_url(value: str) -> None:
+def check_http_url(value: str) -> None:
     """Its errors never quote the URL, which may hold a password."""
     parts = urlsplit(value)
     if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[\x00-\x20]", value):
@@ -169,17 +170,10 @@ def _http_url(value: str) -> None:
         raise ValueError("the URL's host or port is not valid") from None
 
 
-def _origin(value: str) -> None:
-    _http_url(value)
-    parts = urlsplit(value)
-    if parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc:
-        raise ValueError("give only scheme, host and port: the upstream gets each path and credential as it was sent")
-
-
 def _endpoint(value: str) -> None:
     if not value.startswith("/"):
         try:
-            _http_url(value)
+            check_http_url(value)
         except ValueError:
             raise ValueError("must be a path, as in /me, or an http:// or https:// URL") from None
     if value.startswith("//") or not re.fullmatch(r"[!-~]+", value) or "#" in value or "@" in urlsplit(value).netloc:
@@ -214,9 +208,8 @@ Text = Annotated[str, matching(r"(?s).+", "some text")]
 Flag = Annotated[bool, parsed(_flag, _or_variable({"type": "boolean"}))]
 Duration = Annotated[float, duration()]
 Address = Annotated[Listen, parsed(parse_listen, {"type": ["string", "integer"]})]
-HttpUrl = Annotated[str, checked(_http_url)]
+HttpUrl = Annotated[str, checked(check_http_url)]
 Endpoint = Annotated[str, checked(_endpoint)]  # a path means the route's upstream
-OriginUrl = Annotated[str, checked(_origin)]
 Method = Annotated[str, parsed(_method)]
 Network = Annotated[ipaddress.IPv4Network | ipaddress.IPv6Network, parsed(ipaddress.ip_network)]
 EncryptionKey = Annotated[bytes, parsed(_encryption_key)]

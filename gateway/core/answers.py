@@ -50,15 +50,22 @@ def not_stored(status: int) -> Problem:
     )
 
 
-def unknown(rules: Rules, own: bool = True) -> Problem:
+def unknown(rules: Rules, own: bool = True, status: int = 0) -> Problem:
     what = "The request may have reached the upstream, and no whole response came back."
+    if status:
+        what = f"The request was answered with status {status}, which doesn't tell whether it took effect."
     if rules.retry_unknown and own:
-        return Problem("outcome_unknown", f"{what} A retry with the same key will run it again.", retry=True)
-    return Problem(
-        "outcome_unknown",
-        f"{what} It will not be sent again. Don't resend it with a new key: check with the API whether it took "
-        "effect, or give the key to the operator, who can settle it.",
-    )
+        advice = "A retry with the same key will run it again."
+    else:
+        advice = (
+            "It will not be sent again. Don't resend it with a new key: check with the API whether it took effect, "
+            "or give the key to the operator, who can settle it."
+        )
+    return Problem("outcome_unknown", f"{what} {advice}", rules.retry_unknown and own, status or None)
+
+
+def too_slow() -> Problem:
+    return Problem("request_timeout", "The request arrived too slowly, and was dropped. Send it again.")
 
 
 def unreachable() -> Problem:

@@ -1,5 +1,6 @@
 """A request body as key sources and fingerprints read it."""
 
+import contextlib
 import zlib
 from dataclasses import dataclass
 from hashlib import sha256
@@ -73,12 +74,13 @@ class Content:
         """Says how the body was compared, and hashes it."""
         if found := self.json_digest(ignore.json):
             return "json", found
-        if self.media_type == _URLENCODED:
-            found = forms.urlencoded_digest(self.body, ignore.form)
-        elif self.media_type.startswith(b"multipart/"):
-            form = self.media_type == _FORM_DATA
-            found = forms.multipart_digest(self.body, self.content_type, form=form, ignore=ignore.form)
-        return ("fields", found) if found else ("bytes", sha256(self.body).digest())
+        with contextlib.suppress(documents.TooComplex):
+            if self.media_type == _URLENCODED:
+                return "fields", forms.urlencoded_digest(self.body, ignore.form)
+            if self.media_type.startswith(b"multipart/"):
+                form = self.media_type == _FORM_DATA
+                return "fields", forms.multipart_digest(self.body, self.content_type, form=form, ignore=ignore.form)
+        return "bytes", sha256(self.body).digest()
 
 
 def is_zipped(request: Request) -> bool:

@@ -25,7 +25,7 @@ _MINUS_ZERO = re.compile(rb"-0[\s,\]}]|-0$")  # the one integer that is not writ
 
 
 class TooComplex(ValueError):
-    """Possibly JSON, but past the limits above."""
+    """Possibly valid, but past a limit on the work that it may cost."""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -25,3 +25,14 @@ def forwarded_headers(request: Request) -> Headers:
 
 def with_host(headers: Headers, host: bytes) -> Headers:
     return [(b"Host", host), *without(headers, {b"host"})]
+
+
+def forwards_left(request: Request) -> int | None:
+    """The Max-Forwards of an OPTIONS or TRACE request."""
+    values = request.fields.get(b"max-forwards", ())
+    text = values[0].strip() if len(values) == 1 else b""
+    return int(text) if text.isdigit() and len(text) < 10 else None
+
+
+def with_one_forward_less(headers: Headers, left: int) -> Headers:
+    return [(name, b"%d" % (left - 1) if name.lower() == b"max-forwards" else value) for name, value in headers]

@@ -1,5 +1,6 @@
 """Which requests are the same: from a request to its key, fingerprint and record."""
 
+import contextlib
 from dataclasses import dataclass
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from gateway.core import format1, forms
 from gateway.core.content import Content, Ignored, is_zipped, unzip
 from gateway.core.digest import digest
-from gateway.core.documents import Body
+from gateway.core.documents import Body, TooComplex
 from gateway.core.keys import KeyRule
 from gateway.core.life import GUARD_SIZE
 from gateway.core.randomness import is_random
@@ -43,8 +44,9 @@ def identify(rule: Sameness, request: Request, body: Body, *, key: list[str] | N
     compared = _compared(rule, request, content) if rule.compare or "" in parts else None
     random = "" not in parts and is_random(":".join(parts))
     if "" in parts:
-        # Gateways of both formats must file a request under one key, unless only this format knows its settings.
-        named = compared if rule.ignore.query or rule.ignore.form else format1.compared(request, content, rule.ignore)
+        # Gateways of both formats must file a request under one key, unless only this one can examine it.
+        ours_alone = rule.ignore.query or rule.ignore.form or forms.has_too_many_parts(body, content.content_type)
+        named = compared if ours_alone else format1.compared(request, content, rule.ignore)
         parts = [part or digest(named).hex() for part in parts]
     scope = (parts, rule.key.signature, place, within) if rule.scoped else parts
     fingerprint = digest(scope, compared if rule.compare else None)
@@ -58,7 +60,8 @@ def _compared(rule: Sameness, request: Request, content: Content) -> object:
         content = Content(request, plain)
     query = request.query
     if query or rule.ignore.query:
-        query = forms.urlencoded_digest(query, rule.ignore.query) or query
+        with contextlib.suppress(TooComplex):
+            query = forms.urlencoded_digest(query, rule.ignore.query)
     return request.method, site(request.host), request.path, query, content.media_type, content.digest(rule.ignore)
 
 

@@ -138,7 +138,12 @@ def read_source(source: Source, request: Request, content: Content | None, *, le
     elif source.kind == "content":
         return ""
     else:
-        found = _from_field(source, request, content)
+        try:
+            found = _from_field(source, request, content)
+        except documents.TooComplex as error:
+            raise _invalid(
+                source, f"can't be read, because the {'query' if source.kind == 'query' else 'body'} {error}"
+            ) from None
         if found is None:
             return None
         try:
@@ -207,8 +212,8 @@ def _from_field(source: Source, request: Request, content: Content | None) -> by
 def _from_json(source: Source, content: Content) -> bytes | None:
     try:
         value = documents.lookup(content.json()[0], source.pointer)
-    except documents.TooComplex as error:
-        raise _invalid(source, f"can't be read, because the body {error}") from None
+    except documents.TooComplex:
+        raise
     except ValueError as error:
         if isinstance(error, UnicodeError) and content.claims_json:
             raise _invalid(source, "can't be read, because the body is not UTF-8") from None

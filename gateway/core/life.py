@@ -80,6 +80,7 @@ class Claim(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     unknown_ttl: int
     meta: bytes
     takes_over: bytes | None = None  # the token of the unknown record that it may replace
+    earlier_status: int = 0  # what that record had been answered
     former: Former | None = None
 
 
@@ -222,6 +223,7 @@ class Outcome(StrEnum):
     NOT_SENT = auto()
     NOT_ACTED = auto()  # the response says so: `release_on`
     ACTED = auto()  # any other response, heard to its end
+    IN_DOUBT = auto()  # the response may be a proxy's or a timeout's, while the handler runs on: `unknown_on`
     UNKNOWN = auto()  # it may have been sent, and no whole response came
 
 
@@ -235,6 +237,7 @@ EFFECTS = {
     Outcome.NOT_SENT:  Effect(Change.RELEASE,  Change.ABANDON,  "upstream_unreachable"),
     Outcome.NOT_ACTED: Effect(Change.RELEASE,  Change.ABANDON,  "released"),
     Outcome.ACTED:     Effect(Change.COMPLETE, Change.COMPLETE, "executed"),
+    Outcome.IN_DOUBT:  Effect(Change.ABANDON,  Change.ABANDON,  "outcome_unknown"),
     Outcome.UNKNOWN:   Effect(Change.ABANDON,  Change.ABANDON,  "outcome_unknown"),
 }  # fmt: skip
 

@@ -1,10 +1,6 @@
-"""The gateway's own answers, as RFC 9457 problem documents."""
+"""The gateway's own answers. core/rendering.py makes responses of them."""
 
 from typing import NamedTuple
-
-import msgspec
-
-from gateway.core.headers import Headers
 
 
 class Kind(NamedTuple):
@@ -35,9 +31,6 @@ KINDS = {
     "upstream_timeout": Kind(504, "Upstream timed out", True, "http_response_timeout"),
 }
 
-# SDKs in Stripe's style choose their exception class by `error.type`.
-_IDEMPOTENCY_ERRORS = {"key_reused", "caller_changed", "request_in_progress", "response_not_stored"}
-
 
 class Problem(Exception):
     """A refusal. `detail` says what happened and what to do, and never shows an address."""
@@ -53,40 +46,3 @@ class Problem(Exception):
         """Drops its traceback and cause. Their frames would keep a request's body until the next collection."""
         self.__traceback__ = self.__context__ = None
         return self
-
-    def render(self, request_id: str, *, webhook: bool = False) -> tuple[int, Headers, bytes]:
-        kind = KINDS[self.code]
-        if webhook and self.retry and kind.status < 500:
-            kind = kind._replace(status=503)  # SNS, for one, drops an event that gets a 4xx
-        if self.code in _IDEMPOTENCY_ERRORS:
-            family = "idempotency_error"
-        else:
-            family = "api_error" if kind.status >= 500 else "invalid_request_error"
-        document = {
-            "type": f"urn:oncegate:problem:{self.code}",
-            "title": kind.title,
-            "status": kind.status,
-            "detail": self.detail,
-            "code": self.code,
-            "request_id": request_id,
-            # Without this object, Stripe's Node SDK returns an error body as a success.
-            "error": {"type": family, "code": self.code, "message": self.detail},
-        }
-        if self.original_status is not None:
-            document["original_status"] = self.original_status
-        body = msgspec.json.encode(document) + b"\n"
-        retry = b"true" if self.retry else b"false"
-        headers = [
-            (b"Content-Type", b"application/problem+json"),
-            (b"Content-Length", b"%d" % len(body)),
-            (b"Cache-Control", b"no-store"),
-            (b"Proxy-Status", f'oncegate; error={kind.proxy_error}; details="{self.code}"'.encode()),
-            (b"Stripe-Should-Retry", retry),
-            (b"X-Should-Retry", retry),
-            (b"X-Request-Id", request_id.encode("latin-1")),
-        ]
-        if self.retry:
-            headers.append((b"Retry-After", b"1"))
-        if kind.status == 401:  # HTTP asks for one, and OAuth clients refresh their token on it
-            headers.append((b"WWW-Authenticate", b'Bearer error="invalid_token"'))
-        return kind.status, headers, body

@@ -12,6 +12,9 @@ from gateway.core.problems import Problem
 
 _MAX_ID = 200
 _NOT_FORWARDED = HOP_BY_HOP | {b"expect"}
+# With underscores too, which CGI and its heirs take for hyphens.
+_OURS = (b"oncegate-", b"oncegate_")
+_FORWARDING = (b"x-forwarded-", b"x_forwarded_", b"forwarded")
 _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#@]+)([/?].*)?", re.IGNORECASE)
 _HOST = re.compile(rb"(\[[0-9a-f:.]+\]|[a-z0-9._~%!$&'()*+;=-]*)(?::[0-9]*)?")
 
@@ -62,9 +65,10 @@ class Request(msgspec.Struct, frozen=True, gc=False, kw_only=True):
 def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
     """Raises `bad_request` for a head that two servers could read in two ways.
 
-    Unless the peer is trusted, its forwarding headers are dropped here, before any rule sees them.
+    Oncegate-* headers are dropped here, before any rule sees them. So are an untrusted peer's forwarding headers.
     """
     method, target, version, trusted = head.method, head.target, head.version, peer.trusted
+    dropped = _OURS if trusted else _OURS + _FORWARDING
     headers: Headers = []
     fields: dict[bytes, list[bytes]] = {}
     hop: dict[bytes, list[bytes]] = {}
@@ -72,7 +76,7 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
         name = header[0].lower()
         if name in _NOT_FORWARDED:
             hop.setdefault(name, []).append(header[1])
-        elif trusted or not name.startswith((b"x-forwarded-", b"x_forwarded_", b"forwarded")):
+        elif not name.startswith(dropped):
             headers.append(header)
             if name in fields:
                 fields[name].append(header[1])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gateway.core.callers.rule import CallerRule
 from gateway.core.identity import Sameness
-from gateway.core.releases import ReleaseRule
+from gateway.core.outcomes import OutcomeRules
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Rules:
     wait: float
     timeout: float
     give_up_after: float
-    release_on: ReleaseRule
+    outcomes: OutcomeRules
     retry_unknown: bool
     forward_on_store_error: bool
     max_request_size: int

@@ -6,16 +6,16 @@ from time import monotonic
 from weakref import WeakValueDictionary
 
 from gateway.aio.spool import IN_MEMORY, Spool
-from gateway.core import answers
+from gateway.core import answers, cors
 from gateway.core.callers.evidence import only_cookies, show, without_rewritten_cookies
-from gateway.core.headers import Headers
+from gateway.core.headers import Headers, values_of
 from gateway.core.life import Claim, Ref, Verdict
 from gateway.core.problems import Problem
 from gateway.engine.keyed import KeyedRequest, changed_fields, has_same_caller
 from gateway.engine.recording import no_content
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
-from gateway.store.contract import Found, StoreUnavailable, Unreadable
+from gateway.store.contract import OPERATOR, Found, StoreUnavailable, Unreadable
 from gateway.store.encoding import Response
 from gateway.telemetry.trace import Trace
 
@@ -37,7 +37,7 @@ def _refusal(keyed: KeyedRequest, claim: Claim, found: Found) -> Problem:
         return answers.key_reused()
     if found.verdict in (Verdict.UNKNOWN, Verdict.OTHER_UNKNOWN):
         own = found.verdict is Verdict.UNKNOWN and not changed_fields(keyed, claim, found)
-        return answers.unknown(keyed.rules, own=own)
+        return answers.unknown(keyed.rules, own=own, status=found.status if own else 0)
     return answers.in_progress()
 
 
@@ -70,6 +70,8 @@ class Duplicates:
             response = Response(response.status, no_content(response.status), b"")  # a 410 can disable an endpoint
         trace.outcome = "replayed"
         headers = [*response.headers, _REPLAYED]
+        if b"origin" in keyed.request.fields:
+            headers += _for_another_origin(keyed, found, response.headers)
         if large and large.body:
             started = monotonic()
             await _send_large(response.status, headers, large.body, sink=sink)
@@ -114,6 +116,15 @@ class Duplicates:
                 return Response(response.status, response.headers, b""), body.view()
             except OSError:
                 raise answers.overloaded("has no disk space for a large response") from None
+
+
+def _for_another_origin(keyed: KeyedRequest, found: Found, stored: Headers) -> Headers:
+    if values_of(stored, b"access-control-allow-origin"):
+        return [cors.EXPOSE_REPLAYED]
+    if not keyed.rules.status_only and found.token != OPERATOR:
+        return []  # the API itself chose not to show this response to the page
+    allowed = cors.consent(keyed.request.method, keyed.request.headers, keyed.rules.sameness.key.headers)
+    return allowed and [*allowed, cors.EXPOSE_REPLAYED]
 
 
 def _caller_changed(labels: list[bytes], trace: Trace) -> Problem:

@@ -9,6 +9,7 @@ from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core import answers
 from gateway.core.delivery import Delivery
 from gateway.core.life import EFFECTS, Outcome
+from gateway.engine import hearing
 from gateway.engine.keyed import KeyedRequest
 from gateway.engine.recording import Recording, recording_of
 from gateway.engine.relay import Relay, stream
@@ -31,7 +32,7 @@ class Execution:
         self._late = False  # the client has had its 504
         self._relay: Relay | None = None
         self._unsent = b""  # read from the upstream, and not on its way to the client yet
-        request, body = keyed.request, keyed.body
+        request, body = hearing.readable(keyed.request, keyed.rules), keyed.body
         head = keyed.upstream.head_for(request, [(b"Content-Length", b"%d" % body.size)] if request.chunked else None)
         self.exchange = Exchange(head, body.chunks() if body.file else bytes(body.data), may_send=may_send)
         self.response_says: Outcome | None = None
@@ -43,19 +44,20 @@ class Execution:
         if exchange.delivery is Delivery.UNKNOWN and exchange.wire:
             await self._listen_past_timeout()
         if exchange.delivery is Delivery.ANSWERED:
-            if rules.release_on.matches(self._keyed.request, exchange.status, exchange.headers):
-                self.response_says = Outcome.NOT_ACTED
-            elif exchange.done and exchange.buffered <= IN_MEMORY:
-                self._unsent = exchange.take()
-                self._acted(Spool(self._unsent))
-            else:
-                with contextlib.suppress(ResponseCut):
-                    self._acted(await self._record_stream())
+            with contextlib.suppress(ResponseCut):
+                body = await hearing.hear_body(exchange, rules) if hearing.needs_body(exchange, rules) else None
+                says = hearing.judge(exchange, self._keyed.request, rules, body)
+                if says is not Outcome.ACTED:
+                    self.recording = Recording(exchange.status, [], None)
+                elif exchange.done and exchange.buffered <= IN_MEMORY:
+                    self._unsent = exchange.take()
+                    self.recording = recording_of(exchange, Spool(self._unsent), rules)
+                else:
+                    self.recording = recording_of(exchange, await self._record_stream(), rules)
+                if says is Outcome.ACTED and exchange.still_sending:
+                    await exchange.finish_sending()
+                self.response_says = says
         self._trace.upstream = monotonic() - self._started
-
-    def _acted(self, body: Spool | None) -> None:
-        self.recording = recording_of(self.exchange, body, self._keyed.rules)
-        self.response_says = Outcome.ACTED
 
     async def _listen_past_timeout(self) -> None:
         exchange, rules = self.exchange, self._keyed.rules
@@ -130,6 +132,7 @@ class Execution:
         give_up = monotonic() + patience
         while not self.exchange.done and monotonic() < give_up:
             await self.exchange.read(patience)
+        await self.exchange.finish_sending()
 
     async def answer_at_once(self, outcome: Outcome) -> None:
         """The gateway is stopping, and waits for nobody."""
@@ -145,8 +148,9 @@ class Execution:
         exchange.abort()
         if self._relay:
             self._relay.cancel()
-        if exchange.delivery is not Delivery.NOT_SENT and self.response_says is None:
-            self._log("outcome_unknown", f"A key's outcome is unknown: {exchange.failure}", logging.ERROR)
+        if exchange.delivery is not Delivery.NOT_SENT and self.response_says in (None, Outcome.IN_DOUBT):
+            why = f"the upstream answered {exchange.status}" if self.response_says else exchange.failure
+            self._log("outcome_unknown", f"A key's outcome is unknown: {why}", logging.ERROR)
 
     def _log(self, name: str, message: str, level: int) -> None:
         keyed = self._keyed

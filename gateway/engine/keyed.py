@@ -62,7 +62,7 @@ def claim_for(keyed: KeyedRequest, namespace: str, lease: int) -> Claim:
 def taking_over(claim: Claim, unknown: Found) -> Claim:
     """The record keeps the first request's id: that is the one that may have acted."""
     meta = msgspec.structs.replace(decode_meta(claim.meta), request_id=decode_meta(unknown.meta).request_id)
-    return msgspec.structs.replace(claim, takes_over=unknown.token, meta=encode(meta))
+    return msgspec.structs.replace(claim, takes_over=unknown.token, earlier_status=unknown.status, meta=encode(meta))
 
 
 def changed_fields(keyed: KeyedRequest, claim: Claim, found: Found) -> list[bytes]:

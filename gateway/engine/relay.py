@@ -15,6 +15,10 @@ async def stream(exchange: Exchange, sink: ResponseSink, silence: float) -> None
         if sink.client.gone:
             return
         chunk = await exchange.read(silence)
+    if exchange.still_sending:  # the end of the response would end the client's upload too
+        await sink.write(chunk, True)
+        await exchange.finish_sending()
+        chunk = b""
     await sink.write(chunk)
 
 

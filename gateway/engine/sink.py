@@ -5,12 +5,14 @@ from email.utils import formatdate
 
 from gateway.core.headers import Headers
 from gateway.core.problems import Problem
+from gateway.core.rendering import render
+from gateway.core.rules import Rules
 from gateway.http.asgi import Client, Send
 from gateway.telemetry.trace import Trace
 
 
 class ResponseSink:
-    __slots__ = ("_send", "_trace", "client", "request_id", "started", "webhook")
+    __slots__ = ("_send", "_trace", "client", "request_id", "rules", "started")
 
     def __init__(self, send: Send, client: Client, trace: Trace) -> None:
         self._send = send
@@ -18,7 +20,7 @@ class ResponseSink:
         self.client = client
         # For the gateway's own answers:
         self.request_id = ""
-        self.webhook = False
+        self.rules: Rules | None = None
         self.started = False
 
     def start(self, status: int, headers: Headers) -> Awaitable[None]:
@@ -42,5 +44,5 @@ class ResponseSink:
         """Once a response has begun there is nothing to say: it stays unfinished, which cuts the connection."""
         self._trace.outcome = problem.code
         if not self.started:
-            status, headers, body = problem.render(self.request_id, webhook=self.webhook)
+            status, headers, body = render(problem, self.client.head, request_id=self.request_id, rules=self.rules)
             await self.respond(status, [*headers, (b"Date", formatdate(usegmt=True).encode())], body)

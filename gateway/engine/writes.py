@@ -39,7 +39,7 @@ class Writes:
         lease.settled = True
         change = change_for(outcome, lease.claim)
         if change is Change.ABANDON:
-            await self._abandon(lease)
+            await self._abandon(lease, recording.status if recording and outcome is Outcome.IN_DOUBT else 0)
             return
         write: Write
         if change is Change.RELEASE:
@@ -63,11 +63,11 @@ class Writes:
         """For a claim that got no answer, and may have been applied or still land."""
         self._retry(Change.RELEASE, partial(self._store.withdraw, claim), lambda _: self._on_settled(claim))
 
-    async def _abandon(self, lease: Lease) -> None:
+    async def _abandon(self, lease: Lease, status: int) -> None:
         """Needs no retry: a lease that nobody renews ends as unknown."""
         self._renewer.drop(lease)
         with contextlib.suppress(StoreUnavailable):
-            await self._storage.run(Change.ABANDON, self._store.abandon(lease.claim), lease.trace)
+            await self._storage.run(Change.ABANDON, self._store.abandon(lease.claim, status), lease.trace)
         self._on_settled(lease.claim)
 
     def _completion(self, lease: Lease, recording: Recording) -> Write:

@@ -27,6 +27,12 @@ class Client(Protocol):
     on_leave: Callable[[], None] | None
     failure: Problem | None  # why `receive` said "disconnect" of a client that is still there to be told
 
+    def interrupt(self, problem: Problem) -> None:
+        """Stops reading the request's body: `receive` says "disconnect", and `failure` is `problem`."""
+
+    def inform(self, status: int, headers: Headers) -> None:
+        """Sends an interim response, if the client can take one."""
+
     def small_body(self, receive: Receive) -> bytes | None:
         """Takes a small body that has arrived whole. None otherwise, or if a middleware has wrapped `receive`."""
 

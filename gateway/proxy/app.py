@@ -6,18 +6,21 @@ from random import getrandbits
 from time import monotonic
 
 from gateway.config.routing import DEFAULT_ROUTE
+from gateway.config.schema import Limits
 from gateway.core import answers
 from gateway.core.admission import Pass, Refuse, admit_head
+from gateway.core.matching import refuse_climbing
 from gateway.core.problems import Problem
 from gateway.core.request import parse_request
 from gateway.engine.claims import NoStore
 from gateway.engine.engine import Engine
 from gateway.engine.sink import ResponseSink
 from gateway.http.asgi import EXTENSION, Client, Receive, Scope, Send
-from gateway.proxy.hashing import Hasher
+from gateway.proxy.examining import Examiner
 from gateway.proxy.identifying import Unidentified
 from gateway.proxy.observing import observe
 from gateway.proxy.passing import Forwarding
+from gateway.proxy.room import UploadRoom
 from gateway.proxy.routes import RouteTable
 from gateway.proxy.standard import StandardClient
 from gateway.proxy.upload import ClientLeft, Upload
@@ -35,15 +38,16 @@ def _new_request_id() -> str:
 
 class Proxy:
     def __init__(
-        self, routes: RouteTable, *, engine: Engine, hasher: Hasher, log: Log, metrics: Metrics, max_in_flight: int
+        self, routes: RouteTable, *, engine: Engine, examiner: Examiner, log: Log, metrics: Metrics, limits: Limits
     ) -> None:
         self.routes = routes
         self.in_flight = 0
         self._engine = engine
-        self._hasher = hasher
+        self._examiner = examiner
         self._log = log
         self._metrics = metrics
-        self._max_in_flight = max_in_flight
+        self._max_in_flight = limits.max_in_flight
+        self._room = UploadRoom(limits.max_upload_disk)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not (extension := (scope.get("extensions") or {}).get(EXTENSION)):
@@ -55,24 +59,27 @@ class Proxy:
         trace.method = client.head.method
         sink = ResponseSink(send, client, trace)
         sink.request_id = request_id
+        upload = None
         self.in_flight += 1
         try:
             routes = self.routes
             address = scope.get("client")
             peer = routes.peer(address[0] if address else "", scope.get("scheme", "http"))
             request = parse_request(client.head, peer, request_id)
-            route = routes.match(request.host, request.segments)
+            route = routes.match(request)
             rules = route.rules
             sink.request_id = trace.request_id = request.id
-            sink.webhook = rules.webhook
+            sink.rules = rules
             trace.path, trace.route = request.path, rules.route
-            if self.in_flight > self._max_in_flight:
+            if self.in_flight > self._max_in_flight and not self._room.free_a_place():
                 raise answers.overloaded("has too many requests in flight")
+            if route.upstream.prefix:
+                refuse_climbing(request)
 
-            upload = Upload(request, receive, whole=client.small_body(receive), trace=trace)
+            upload = Upload(request, client, receive, self._room)
             step = admit_head(rules, request)
             if not isinstance(step, Pass):
-                unidentified = Unidentified(request, route, upload=upload, hasher=self._hasher, trace=trace)
+                unidentified = Unidentified(request, route, upload=upload, examiner=self._examiner, trace=trace)
                 if rules.mode == "observe":
                     await observe(self._engine, unidentified, step, sink=sink, trace=trace)
                     return
@@ -103,6 +110,8 @@ class Proxy:
             await sink.refuse(Problem("internal_error", "The gateway failed. Give the operator this request id."))
         finally:
             self.in_flight -= 1
+            if upload and upload.on_disk:
+                upload.close()
             trace.finish()
 
     async def _without_extension(self, scope: Scope, receive: Receive, send: Send) -> None:

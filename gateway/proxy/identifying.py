@@ -7,7 +7,7 @@ from gateway.core.former import former
 from gateway.core.life import Former
 from gateway.core.request import Request
 from gateway.engine.keyed import KeyedRequest
-from gateway.proxy.hashing import Hasher
+from gateway.proxy.examining import Examiner
 from gateway.proxy.routes import Route
 from gateway.proxy.upload import Upload
 from gateway.telemetry.trace import Trace
@@ -16,13 +16,13 @@ from gateway.telemetry.trace import Trace
 class Unidentified:
     """A request whose head has not ruled out that it is protected. Its methods raise Problem to refuse it."""
 
-    __slots__ = ("_hasher", "_trace", "request", "route", "upload")
+    __slots__ = ("_examiner", "_trace", "request", "route", "upload")
 
-    def __init__(self, request: Request, route: Route, *, upload: Upload, hasher: Hasher, trace: Trace) -> None:
+    def __init__(self, request: Request, route: Route, *, upload: Upload, examiner: Examiner, trace: Trace) -> None:
         self.request = request
         self.route = route
         self.upload = upload
-        self._hasher = hasher
+        self._examiner = examiner
         self._trace = trace
 
     async def identify(self, step: ReadBody) -> KeyedRequest | None:
@@ -35,7 +35,7 @@ class Unidentified:
     async def read(self) -> None:
         rules = self.route.rules
         try:
-            size = await self.upload.read_up_to(rules.max_request_size)
+            size = await self.upload.read_up_to(rules.max_request_size, self._trace)
         except OSError:
             raise answers.overloaded("has no disk space for a large request") from None
         if refusal := admit_size(rules, size):
@@ -43,7 +43,7 @@ class Unidentified:
 
     async def examine(self, step: ReadBody, caller: Caller | None = None) -> KeyedRequest | None:
         request, route, body = self.request, self.route, self.upload.spool
-        admission = await self._hasher.run(admit_body, request, body, rules=route.rules, key=step.key)
+        admission = await self._examiner.run(admit_body, route.rules, request, self.upload, key=step.key)
         if isinstance(admission, Pass):
             return None
         if isinstance(admission, Refuse):
@@ -61,6 +61,4 @@ class Unidentified:
         )
 
     async def _former(self, caller: Caller, key: str | None) -> Former:
-        return await self._hasher.run(
-            former, self.request, self.upload.spool, rules=self.route.rules, caller=caller, key=key
-        )
+        return await self._examiner.run(former, self.route.rules, self.request, self.upload, caller=caller, key=key)

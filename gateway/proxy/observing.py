@@ -6,6 +6,7 @@ from time import monotonic
 from gateway.core.admission import ReadBody, Refuse
 from gateway.core.life import Outcome, Verdict, outcome_of
 from gateway.core.problems import Problem
+from gateway.engine import hearing
 from gateway.engine.engine import Engine
 from gateway.engine.keyed import changed_fields, has_same_caller
 from gateway.engine.leases import Lease
@@ -22,7 +23,9 @@ async def observe(
     engine: Engine, unidentified: Unidentified, step: Refuse | ReadBody, *, sink: ResponseSink, trace: Trace
 ) -> None:
     request, rules = unidentified.request, unidentified.route.rules
-    forwarding = Forwarding(request, unidentified.route, upload=unidentified.upload, sink=sink, trace=trace)
+    forwarding = Forwarding(
+        hearing.readable(request, rules), unidentified.route, upload=unidentified.upload, sink=sink, trace=trace
+    )
     if isinstance(step, Refuse) or not await _read(unidentified):
         await forwarding.run()
         trace.outcome = "would_reject"
@@ -31,8 +34,15 @@ async def observe(
     # The claim runs beside the request, so that neither a slow store nor a slow JWKS holds it up.
     judging = asyncio.create_task(_judge(engine, unidentified, step, trace=trace))
     exchange, failed = forwarding.exchange, False
+    says: Outcome | None = Outcome.ACTED  # after a timeout too: `enforce` would have listened on
+
+    async def on_head() -> None:
+        nonlocal says
+        body = await hearing.hear_body(exchange, rules) if hearing.needs_body(exchange, rules) else None
+        says = hearing.judge(exchange, request, rules, body)
+
     try:
-        await forwarding.run(hear_head=True)
+        await forwarding.run(on_head)
     except ClientLeft:
         pass
     except Problem as problem:
@@ -45,9 +55,8 @@ async def observe(
             trace.outcome = outcome
         trace.waited += monotonic() - answered
         if lease:
-            says: Outcome | None = None if forwarding.cut else Outcome.ACTED  # a timeout too: `enforce` listens on
-            if rules.release_on.matches(request, exchange.status, exchange.headers):
-                says = Outcome.NOT_ACTED
+            if forwarding.cut and says is Outcome.ACTED:
+                says = None
             engine.writes.settle_later(lease, outcome_of(exchange.delivery, says), Recording(exchange.status, [], None))
 
 
@@ -71,7 +80,7 @@ async def _judge(
     except Problem as problem:
         problem.detached()
         return "would_reject", None
-    except StoreUnavailable:
+    except (StoreUnavailable, ClientLeft):
         return "passed", None
     if isinstance(found, Lease):
         return "would_execute", found

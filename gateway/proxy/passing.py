@@ -2,10 +2,15 @@
 
 import logging
 from asyncio import CancelledError
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from gateway.core import answers
+from msgspec.structs import replace
+
+from gateway.core import answers, cors
 from gateway.core.delivery import Delivery
+from gateway.core.forwarding import forwards_left, with_one_forward_less
+from gateway.core.matching import preflighted_method
 from gateway.core.request import Request
 from gateway.engine.relay import stream
 from gateway.engine.sink import ResponseSink
@@ -20,7 +25,7 @@ _FRAMING_HEADERS = {"length": None, "chunked": [(b"Transfer-Encoding", b"chunked
 
 
 class Forwarding:
-    __slots__ = ("_request", "_route", "_sink", "_trace", "_upload", "cut", "exchange")
+    __slots__ = ("_allow", "_request", "_route", "_sink", "_trace", "_upload", "cut", "exchange")
 
     def __init__(self, request: Request, route: Route, *, upload: Upload, sink: ResponseSink, trace: Trace) -> None:
         self._request = request
@@ -28,17 +33,35 @@ class Forwarding:
         self._upload = upload
         self._sink = sink
         self._trace = trace
+        self._allow: set[bytes] = set()  # the key's headers, if this is a preflight that asks for them
+        if request.method in ("OPTIONS", "TRACE"):
+            request = self._as_forwarded(request)
         framing: Framing = "tunnel" if request.websocket else "chunked" if request.chunked else "length"
         self.exchange = Exchange(route.upstream.head_for(request, _FRAMING_HEADERS[framing]), b"", framing=framing)
+        self.exchange.on_interim = sink.client.inform
         self.cut = False  # the upstream or a drain ended it with no whole response
 
-    async def run(self, hear_head: bool = False) -> None:
-        """With `hear_head`, it waits for the response's head even if the client leaves."""
+    def _as_forwarded(self, request: Request) -> Request:
+        headers, rules = request.headers, self._route.rules
+        if left := forwards_left(request):
+            headers = with_one_forward_less(headers, left)
+        if rules.mode != "off" and preflighted_method(request) in rules.methods:
+            headers, self._allow = cors.split_preflight(headers, rules.sameness.key.headers)
+        return replace(request, headers=headers)
+
+    async def run(self, on_head: Callable[[], Awaitable[None]] | None = None) -> None:
+        """With `on_head`, it waits for the response's head even if the client leaves, and calls that first."""
+        if self._request.method in ("OPTIONS", "TRACE") and forwards_left(self._request) == 0:
+            self._trace.outcome = "passed"  # to its last stop. We don't echo a TRACE, which would show credentials.
+            await self._sink.respond(
+                200 if self._request.method == "OPTIONS" else 501, [(b"Content-Length", b"0")], b""
+            )
+            return
         exchange, sink, rules = self.exchange, self._sink, self._route.rules
         started = monotonic()
         try:
             exchange.body = self._upload.chunks() if self._request.websocket else await self._upload.to_forward()
-            if not hear_head:
+            if not on_head:
                 sink.client.on_leave = exchange.abort_if_sent
             delivery = await self._route.upstream.send(exchange, rules.timeout)
             if delivery is Delivery.NOT_SENT:
@@ -47,7 +70,12 @@ class Forwarding:
             if delivery is Delivery.UNKNOWN:
                 raise answers.unprotected("upstream_timeout", self._request.method) if exchange.wire else ResponseCut
             self._trace.outcome = "passed"
-            if exchange.done and exchange.status != 101:
+            if on_head:
+                await on_head()
+            if self._allow:
+                origin = self._request.fields[b"origin"][0].strip()
+                exchange.headers = cors.allowing(self._allow, origin, exchange.status, exchange.headers)
+            if exchange.done and exchange.status != 101 and not exchange.still_sending:
                 await sink.respond(exchange.status, exchange.headers, exchange.take())
                 return
             sink.client.on_leave = exchange.abort

@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gateway.config.routing import Plan, plans
-from gateway.config.schema import Settings, UpstreamSettings
+from gateway.config.schema import Settings
+from gateway.config.upstream_schema import UpstreamSettings
+from gateway.core.matching import Matcher
 from gateway.core.request import Peer
-from gateway.core.routes import Router
 from gateway.core.rules import Rules
 from gateway.http.client.upstream import Upstream
 from gateway.proxy.callers.asking import AuthCallers
@@ -33,12 +34,17 @@ class RouteTable:
         routes = []
         for plan in plans(settings):
             if plan.upstream not in self._upstreams:
-                self._upstreams[plan.upstream] = Upstream(plan.upstream)
+                self._upstreams[plan.upstream] = Upstream(plan.upstream, before.upstreams if before else ())
             routes.append(
                 (plan.pattern, Route(plan.rules, self._upstreams[plan.upstream], self._callers(plan, before)))
             )
         self.names = [route.rules.route for _, route in routes]
-        self.match = Router(routes[:-1], routes[-1][1]).match
+        self.match = Matcher(routes[:-1], routes[-1][1]).match
+
+    @property
+    def upstreams(self) -> list[Upstream]:
+        """Those of the routes, without the servers that are only asked questions."""
+        return [upstream for name, upstream in self._upstreams.items() if isinstance(name, UpstreamSettings)]
 
     def _callers(self, plan: Plan, before: "RouteTable | None") -> Callers:
         rule = plan.rules.caller
@@ -71,6 +77,8 @@ class RouteTable:
 
     def start(self) -> None:
         """Begins the background work, once it is sure that this table will be used."""
+        for upstream in self._upstreams.values():
+            upstream.start()
         for key_set in self._key_sets.values():
             key_set.start()
 

@@ -11,7 +11,7 @@ from gateway.http.asgi import Message, Receive, Scope, Send
 
 
 class StandardClient:
-    failure: Problem | None = None  # such a server answers broken requests itself
+    failure: Problem | None = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.head = _head(scope)
@@ -44,6 +44,16 @@ class StandardClient:
             await self._send(message)
         except OSError:
             self._leave()
+
+    def interrupt(self, problem: Problem) -> None:
+        self.failure = problem
+        self._listening.cancel()
+        if self._messages.full():
+            self._messages.get_nowait()
+        self._messages.put_nowait({"type": "http.disconnect"})
+
+    def inform(self, status: int, headers: Headers) -> None:
+        """ASGI has no standard way."""
 
     def small_body(self, receive: Receive) -> bytes | None:
         return None

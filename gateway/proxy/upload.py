@@ -1,11 +1,14 @@
 """A request's body, as it arrives from the client."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from time import monotonic
 
-from gateway.aio.spool import Spool
+from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.core import answers
 from gateway.core.request import Request
-from gateway.http.asgi import Receive
+from gateway.http.asgi import Client, Receive
+from gateway.proxy.room import BRISK, UploadRoom
 from gateway.telemetry.trace import Trace
 
 
@@ -14,39 +17,95 @@ class ClientLeft(Exception):
 
 
 class Upload:
-    __slots__ = ("_receive", "_request", "_trace", "_unspooled", "broken", "complete", "spool")
+    __slots__ = (
+        "_behind", "_receive", "_request", "_room", "_turn", "_unspooled", "_waiting_since", "broken", "client",
+        "complete", "in_memory", "items", "on_disk", "spool",
+    )  # fmt: skip
 
-    def __init__(self, request: Request, receive: Receive, *, whole: bytes | None, trace: Trace) -> None:
-        """`whole` is the body, if the server had it at hand."""
+    def __init__(self, request: Request, client: Client, receive: Receive, room: UploadRoom) -> None:
         self._request = request
+        self.client = client
         self._receive = receive
-        self._trace = trace
+        self._room = room
         self._unspooled = b""
+        whole = client.small_body(receive)
         self.spool = Spool(whole or b"")
         self.complete = whole is not None  # the client has sent all of it
         self.broken = False  # or never will
+        self.in_memory = self.on_disk = 0  # what it has taken of the room
+        self.items = 0  # roughly how many JSON values it has, which is what makes a body costly to compare
+        self._behind = self._waiting_since = 0.0
+        self._turn: asyncio.Future[bool] | None = None
+
+    @property
+    def sender(self) -> bytes:
+        forwarded = self._request.fields.get(b"x-forwarded-for")  # only a trusted proxy's is still there
+        return forwarded[-1].rpartition(b",")[2].strip() if forwarded else self._request.peer.address
+
+    def behind(self, now: float) -> float:
+        """How many seconds it is behind a brisk pace. Sending fast earns no credit for stalling later."""
+        return self._behind + now - self._waiting_since
+
+    def give_way(self) -> None:
+        if self._turn is None:
+            self.client.interrupt(answers.too_slow())
+        elif not self._turn.done():
+            self._turn.set_result(False)
+
+    async def wait_for(self, turn: asyncio.Future[bool]) -> None:
+        """Waits to be examined. It gives up its turn if its room is needed, or if its client leaves."""
+        self._turn, self._behind, self._waiting_since = turn, 0.0, monotonic()
+        self.client.on_leave = self.give_way
+        self._room.stalled.add(self)
+        try:
+            if self.client.gone:
+                self.give_way()
+            if not await turn:
+                raise ClientLeft if self.client.gone else answers.overloaded("has too many large bodies to compare")
+        finally:
+            self.client.on_leave = None
+            self._room.stalled.discard(self)
+
+    def close(self) -> None:
+        self._room.hold(self)
 
     async def _next(self) -> bytes:
-        message = await self._receive()
+        self._waiting_since = monotonic()
+        if not self._request.websocket:
+            self._room.stalled.add(self)
+        try:
+            message = await self._receive()
+        finally:
+            self._room.stalled.discard(self)
         if message["type"] != "http.request":
             self.broken = True
             raise ClientLeft
         self.complete = not message.get("more_body")
         body: bytes = message.get("body", b"")
+        self._behind = max(self.behind(monotonic()) - len(body) / BRISK, 0)
         return body
 
-    async def read_up_to(self, limit: int) -> int:
+    async def read_up_to(self, limit: int, trace: Trace) -> int:
         """The body's size, or as much as has come once that passes `limit`. `chunks` still gives all of it."""
-        spool, started = self.spool, monotonic()
+        spool, room, started = self.spool, self._room, monotonic()
         try:
             while not self.complete:
                 chunk = self._unspooled = await self._next()
-                if spool.size + len(chunk) > limit:
-                    return spool.size + len(chunk)
+                size = spool.size + len(chunk)
+                if size > limit:
+                    return size
+                if size > IN_MEMORY:
+                    if size > self.on_disk:
+                        await room.take_disk(self, size, declared=self._request.length)
+                    self.items += chunk.count(b",") + chunk.count(b"[")
+                elif not self.complete:
+                    await room.take_memory(self, size)
                 await spool.append(chunk)
                 self._unspooled = b""
         finally:
-            self._trace.waited += monotonic() - started
+            if self.in_memory:
+                room.hold(self, on_disk=self.on_disk)
+            trace.waited += monotonic() - started
         return spool.size
 
     async def to_forward(self) -> bytes | AsyncIterator[bytes]:

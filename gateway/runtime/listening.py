@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import socket
-import ssl
 from typing import Any
 
 import uvicorn
@@ -38,13 +37,12 @@ def url_of(listener: socket.socket, scheme: str = "http") -> str:
 class Server:
     """Uvicorn without its signal handling and shutdown, which know nothing of leases and pending writes."""
 
-    def __init__(self, app: Any, tls: ssl.SSLContext | None = None, **options: Any) -> None:
+    def __init__(self, app: Any, **options: Any) -> None:
         config = uvicorn.Config(
             app, interface="asgi3", lifespan="off", ws="none", log_config=None, access_log=False, workers=1,
             proxy_headers=False, server_header=False, date_header=False, backlog=_BACKLOG, **options,
         )  # fmt: skip
         config.load()
-        config.ssl = tls
         self._server = uvicorn.Server(config)
         self._server.lifespan = config.lifespan_class(config)
 

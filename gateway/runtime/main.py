@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import resource
 import signal
 import time
 from collections.abc import Awaitable, Callable
@@ -17,6 +16,7 @@ from gateway.aio.tasks import Tasks
 from gateway.config.document import ConfigError
 from gateway.config.loading import Sources
 from gateway.config.reloading import reloaded
+from gateway.runtime.capacity import capacity, raise_file_limit
 from gateway.runtime.listening import Server, StartError, bind, url_of
 from gateway.runtime.sweeping import sweep_forever
 from gateway.runtime.worker import Worker
@@ -47,7 +47,7 @@ class Gateway:
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         loop.add_signal_handler(signal.SIGINT, self._on_interrupt)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.spawn(self._reload_quietly()))
-        _raise_file_limit()
+        raise_file_limit()
         async with contextlib.AsyncExitStack() as stack:
             async with self._reloading:  # an early SIGHUP waits for the workers
                 listener = stack.enter_context(bind(settings.listen, "listen", "--listen"))
@@ -94,10 +94,12 @@ class Gateway:
         settings = self._settings
         location = settings.store.location
         store = f"{location} (SQLite, one host only)" if isinstance(location, Path) else location.shown
-        message = (
-            f"Oncegate {__version__} listens on {url} for {settings.upstream.url}; admin on {admin_url}; store {store}"
-        )
+        api = settings.upstream.shown
+        message = f"Oncegate {__version__} listens on {url} for {api}; admin on {admin_url}; store {store}"
         event("started", message, listen=url, admin=admin_url, store=store, workers=settings.workers, pid=os.getpid())
+        if (requests := capacity(settings.limits).requests) < settings.limits.max_in_flight:
+            message = f"The limit on open files allows {requests:,} requests in a worker. Raise it with `ulimit -n`"
+            event("few_files", message, logging.WARNING)
 
     def _on_interrupt(self) -> None:
         # Only a person may cut requests short, and wrappers such as sudo and timeout pass one signal on twice.
@@ -136,11 +138,3 @@ class Gateway:
     async def _reload_quietly(self) -> None:
         with contextlib.suppress(ConfigError):  # it has been logged
             await self.reload()
-
-
-def _raise_file_limit() -> None:
-    """The usual soft limit of 1,024 is less than 500 requests."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = hard if hard != resource.RLIM_INFINITY else max(soft, 65536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -4,27 +4,28 @@ from gateway.config.schema import Settings
 from gateway.engine.engine import Engine
 from gateway.engine.storage import Storage
 from gateway.proxy.app import Proxy
-from gateway.proxy.hashing import Hasher
+from gateway.proxy.examining import Examiner
 from gateway.proxy.routes import RouteTable
+from gateway.runtime.capacity import capacity
 from gateway.store.encoding import Sealer
 from gateway.store.opening import make_store
 from gateway.telemetry.log import Log
-from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.metrics import Metrics, PeerState
 
 
 class Service:
     def __init__(self, settings: Settings, log: Log) -> None:
         self._metrics = Metrics()
-        self._hasher = Hasher()
+        self._examiner = Examiner()
         self.store = make_store(settings.store)
         self.engine = Engine(Storage(self.store, Sealer(settings.store.encryption_keys), self._metrics), settings)
         self.proxy = Proxy(
             RouteTable(settings),
             engine=self.engine,
-            hasher=self._hasher,
+            examiner=self._examiner,
             log=log,
             metrics=self._metrics,
-            max_in_flight=settings.limits.max_in_flight,
+            limits=settings.limits.model_copy(update={"max_in_flight": capacity(settings.limits).requests}),
         )
         self._metrics.expect(self.proxy.routes.names)
         self.proxy.routes.start()
@@ -40,7 +41,11 @@ class Service:
         snapshot.add(self._metrics)
         snapshot.in_flight = self.proxy.in_flight
         snapshot.waiting = self.engine.waiters.count
+        snapshot.examining = self._examiner.count
         snapshot.pending_writes = self.engine.writes.pending
+        for upstream in self.proxy.routes.upstreams:
+            for peer in upstream.peers:
+                snapshot.add_peer(str(peer.address), PeerState(peer.up, peer.running))
         return snapshot
 
     async def close(self, seconds: float) -> None:
@@ -48,4 +53,4 @@ class Service:
         await self.engine.close(seconds)
         self.proxy.routes.retire()
         await self.store.close()
-        self._hasher.close()
+        self._examiner.close()

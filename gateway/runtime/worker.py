@@ -11,7 +11,9 @@ from time import monotonic
 from gateway.config.certificates import renew, server_context
 from gateway.config.schema import Settings
 from gateway.http.server.connection import ClientConnection, ServerState
+from gateway.http.server.handshakes import TlsAcceptor
 from gateway.proxy.routes import RouteTable
+from gateway.runtime.capacity import capacity
 from gateway.runtime.listening import Server
 from gateway.runtime.service import Service
 from gateway.store.contract import StoreUnavailable
@@ -26,9 +28,13 @@ class Worker:
         self._settings = settings
         self._service = Service(settings, log)
         proxy = self._service.proxy
-        self._state = ServerState(proxy, proxy.refuse, settings.limits)
+        self._state = ServerState(proxy, proxy.refuse, settings.limits, capacity(settings.limits).connections)
         self._tls = server_context(settings.tls.cert_file, settings.tls.key_file) if settings.tls else None
-        self._server = Server(proxy, self._tls, http=partial(ClientConnection, self._state))
+        self._server = (
+            TlsAcceptor(self._state, self._tls)
+            if self._tls
+            else Server(proxy, http=partial(ClientConnection, self._state))
+        )
         self._deadline = float("inf")
         self.serving = 0
 

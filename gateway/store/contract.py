@@ -123,8 +123,8 @@ class Store(ABC):
         """Settles a claim as not sent, and refuses it if it lands after this."""
 
     @abstractmethod
-    def abandon(self, claim: Claim) -> Awaitable[bool]:
-        """Makes the record unknown now."""
+    def abandon(self, claim: Claim, status: int = 0) -> Awaitable[bool]:
+        """Makes the record unknown now. `status` is that of a response which left it in doubt."""
 
     @abstractmethod
     async def load(self, ref: Ref) -> tuple[Record, bytes] | None:

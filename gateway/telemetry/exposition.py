@@ -66,6 +66,7 @@ class Report(Collector):
         for name, text, value in (
             ("in_flight", "Requests being worked on, waiting ones included.", metrics.in_flight),
             ("waiting", "Duplicates that wait for a first request.", metrics.waiting),
+            ("examining", "Large bodies that are being compared, or wait for it.", metrics.examining),
             ("pending_writes", "Store writes that failed and are being retried.", metrics.pending_writes),
             ("unknown_keys", "Unresolved unknown keys in the store, whichever gateway ran them.", health.unknown_keys),
             ("unknown_oldest_age_seconds", "How long the oldest of them has been unknown.", health.oldest_unknown),
@@ -80,6 +81,12 @@ class Report(Collector):
             ("workers", "Workers that are serving.", health.workers),
         ):
             yield GaugeMetricFamily(f"oncegate_{name}", text, value)
+        up = GaugeMetricFamily("oncegate_peer_up", "Whether every worker uses this instance.", labels=["peer"])
+        running = GaugeMetricFamily("oncegate_peer_requests", "Requests running at this instance.", labels=["peer"])
+        for peer, state in metrics.peers.items():
+            up.add_metric([peer], state.up)
+            running.add_metric([peer], state.running)
+        yield from (up, running)
         build = GaugeMetricFamily("oncegate_build_info", "Always 1.", labels=["version", "python", "store"])
         build.add_metric([__version__, platform.python_version(), health.store], 1)
         yield build

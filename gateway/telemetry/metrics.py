@@ -1,8 +1,9 @@
 """A worker's counts. They are plain numbers, which cost little and add up over processes."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gateway.core.problems import KINDS
 from gateway.telemetry.trace import Trace
@@ -12,6 +13,8 @@ OUTCOMES = (
     *KINDS,
 )  # fmt: skip
 STORE_OPERATIONS = ("claim", "peek", "load", "renew", "complete", "release", "abandon")
+# A route's series take 6 KB of a scrape.
+_EXPECTED_ROUTES = 500
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
 
 
@@ -37,21 +40,31 @@ class RouteCounts:
     overhead: Histogram = field(default_factory=Histogram)
 
 
+class PeerState(NamedTuple):
+    up: bool
+    running: int
+
+
 class Metrics:
     def __init__(self) -> None:
-        self.routes: dict[str, RouteCounts] = {}
+        self.routes: defaultdict[str, RouteCounts] = defaultdict(RouteCounts)
         self.store = {operation: Histogram() for operation in STORE_OPERATIONS}
         self.store_errors = dict.fromkeys(STORE_OPERATIONS, 0)
         # Copied in at each scrape from the parts that keep these numbers.
         self.in_flight = 0
         self.waiting = 0
+        self.examining = 0
         self.pending_writes = 0
+        self.peers: dict[str, PeerState] = {}
 
-    def expect(self, routes: Iterable[str]) -> None:
-        """Makes series exist before traffic, so that a first error shows as an increase."""
-        for route in routes:
-            if route not in self.routes:
-                self.routes[route] = RouteCounts()
+    def expect(self, routes: list[str]) -> None:
+        """Makes series exist before traffic, so that a first error shows as an increase. The last is the default."""
+        for route in routes[: _EXPECTED_ROUTES - 1] + routes[-1:]:
+            self.routes.setdefault(route, RouteCounts())
+
+    def add_peer(self, name: str, state: PeerState) -> None:
+        up, running = self.peers.get(name, (True, 0))
+        self.peers[name] = PeerState(up and state.up, running + state.running)
 
     def count(self, trace: Trace, seconds: float) -> None:
         counts = self.routes[trace.route]
@@ -63,7 +76,6 @@ class Metrics:
         counts.overhead.observe(overhead if overhead > 0 else 0.0)
 
     def add(self, other: "Metrics", gauges: bool = True) -> None:
-        self.expect(other.routes)
         for route, theirs in other.routes.items():
             ours = self.routes[route]
             for outcome, count in theirs.outcomes.items():
@@ -77,4 +89,7 @@ class Metrics:
         if gauges:
             self.in_flight += other.in_flight
             self.waiting += other.waiting
+            self.examining += other.examining
             self.pending_writes += other.pending_writes
+            for name, state in other.peers.items():
+                self.add_peer(name, state)

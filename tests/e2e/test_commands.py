@@ -18,7 +18,7 @@ from tests.harness.processes import ROOT, Process, accepts, free_port, wait_for
         ([], "upstream: is required: pass --upstream"),
         (["--upstream", "localhost:3000"], "--upstream: upstream.url: must be an http:// or https:// URL"),
         (["--upstream", "http://a:99999"], "port is not valid"),
-        (["--upstream", "http://a/v1"], "only scheme, host and port"),
+        (["--upstream", "http://u:hunter2@a/v1"], "no query, fragment or user name"),
         (["--upstream", "http://a", "--store", "postgres://u:hunter2@db"], "must start with sqlite:///"),
         (["--upstream", "http://a", "--workers", "0"], "--workers: workers: '0' is not a whole number"),
         (["--upstream", "http://a", "--listen", "nowhere"], "is not an address"),

@@ -40,7 +40,6 @@ def test_which_statuses_release_the_key(launch, upstream, store):
         "401",
         "403",
         "405",
-        "408",
         "413",
         "415",
         "421",
@@ -50,7 +49,7 @@ def test_which_statuses_release_the_key(launch, upstream, store):
         "503&Retry-After=1",
         "307&Location=/charges/",
     ]
-    kept = ["200", "204", "303", "304", "400", "404", "409", "422", "500", "502", "503", "307&Location=/receipt", "799"]
+    kept = ["200", "204", "303", "304", "400", "404", "409", "422", "500", "307&Location=/receipt", "799"]
     for status in released + kept:
         before = upstream.count
         first, second = (gateway.post(f"/charges?status={status}", key=status) for _ in range(2))

@@ -10,7 +10,7 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from tests.harness.issuer import Issuer
-from tests.harness.processes import ROOT, wait_for
+from tests.harness.processes import ROOT, free_port, wait_for
 
 
 @pytest.fixture
@@ -216,3 +216,37 @@ def test_an_sdk_that_retries_with_no_key(recipe, upstream):
 
     first = ask(0)
     assert ask(1).is_replay_of(first) and not ask(0, key="another joke").replayed
+
+
+def test_graphql_with_persisted_queries(recipe, upstream):
+    def api(exchange):
+        missing = {"errors": [{"extensions": {"code": "PERSISTED_QUERY_NOT_FOUND"}}]}
+        exchange.respond(200, json.dumps({"data": 1} if b"mutation" in exchange.read() else missing).encode())
+
+    upstream.handler = api
+    gateway = recipe("graphql")
+    hashed = {"extensions": {"persistedQuery": {"version": 1, "sha256Hash": "ab"}}, "variables": {"amount": 5}}
+    answers = [
+        gateway.post("/graphql", body=body) for body in (hashed, {**hashed, "query": "mutation { pay }"}, hashed)
+    ]
+    assert [("data" in answer.json, answer.replayed) for answer in answers] == [
+        (False, False),
+        (True, False),
+        (True, True),
+    ]
+
+
+@pytest.mark.parametrize("name", ["honest-503", "behind-a-balancer"])
+def test_a_proxys_503_is_not_the_apis_own(recipe, upstream, name):
+    gateway = recipe(name)
+    own = "X-Maintenance=1" if name == "honest-503" else "Oncegate-Outcome=not-acted"
+    assert [gateway.post(f"/v1/pay?status=503&{own}").code for _ in range(2)] == [None, None]
+    assert [gateway.post("/v1/pay?status=503").code for _ in range(2)] == [None, "outcome_unknown"]
+    assert upstream.count == 3
+
+
+def test_instances_of_which_one_is_up(launch, upstream, tmp_path):
+    text = (ROOT / "config/examples/instances.yaml").read_text().replace("/run/", f"{tmp_path}/"[:50])
+    (tmp_path / "c.yaml").write_text(text.replace("3001", str(free_port())).replace("3002", str(upstream.port)))
+    gateway = launch(file=tmp_path / "c.yaml")
+    assert [gateway.post("/v1/pay", key).status for key in range(4)] == [201] * 4

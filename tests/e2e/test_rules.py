@@ -198,3 +198,20 @@ def test_reload_reaches_every_worker_and_drops_no_request(launch, upstream, work
             going = False
         upstream.gate.set()
         assert held.answer().status == 201 and all(load.result() for load in loads)
+
+
+def test_placeholders_inside_a_segment_and_rules_for_each_method(launch, upstream):
+    gateway = launch(
+        routes=[
+            {"path": "/v1/{name}:cancel", "require_key": True},
+            {"path": "/Messages/{Sid}.json", "require_key": True},
+            {"path": "/orders/{id}", "require_key": True},
+            {"path": "/orders/{number}", "methods": ["DELETE"], "key": "content", "caller": "none"},
+            {"path": "/orders/{id}", "methods": ["PUT"], "require_key": True},
+        ]
+    )
+    targets = ["/v1/7:cancel", "/v1/7%3Acancel", "/Messages/SM1.json", "/v1/:cancel", "/v1/7:undo", "/Messages/SM1"]
+    assert [gateway.post(target, None).code for target in targets] == ["key_missing"] * 3 + [None] * 3
+    assert [gateway.request("DELETE", "/orders/7").replayed for _ in range(2)] == [False, True]
+    assert [gateway.request(method, "/orders/7").status for method in ("POST", "PUT", "GET")] == [400, 400, 201]
+    assert gateway.outcomes(route="PUT /orders/{id}") == {"key_missing": 1}

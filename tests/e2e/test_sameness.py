@@ -214,6 +214,6 @@ def test_the_gateways_own_answer(launch):
     assert "Idempotency-Key" in detail
     assert answer.json == {
         "type": "urn:oncegate:problem:key_missing", "title": "Idempotency key missing", "status": 400, "detail": detail,
-        "code": "key_missing", "request_id": "r-<1>",
+        "message": detail, "code": "key_missing", "request_id": "r-<1>",
         "error": {"type": "invalid_request_error", "code": "key_missing", "message": detail},
     }  # fmt: skip

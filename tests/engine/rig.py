@@ -16,8 +16,7 @@ from gateway.engine.engine import Engine
 from gateway.engine.keyed import KeyedRequest
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
-from gateway.http.client.connection import UpstreamConnection
-from gateway.http.client.pool import Pool
+from gateway.http.client.pool import Address, Pool
 from gateway.http.client.upstream import Upstream
 from gateway.proxy.callers.interface import FieldCallers
 from gateway.store.encoding import Sealer
@@ -40,7 +39,7 @@ class ScriptedPool(Pool):
     """
 
     def __init__(self):
-        super().__init__("scripted", 0, keep_alive=0)
+        super().__init__(Address("scripted", 0), keep_alive=0)
         self.scripts = []
         self.received = 0
         self.tasks = []
@@ -48,7 +47,7 @@ class ScriptedPool(Pool):
     def will(self, *after, before=()):
         self.scripts.append((before, after))
 
-    async def _connect(self):
+    async def _open(self):
         before, after = self.scripts.pop(0)
         for step in before:
             if step == REFUSE:
@@ -57,7 +56,7 @@ class ScriptedPool(Pool):
         ours, theirs = socket.socketpair()
         self.tasks.append(asyncio.create_task(self._serve(*await asyncio.open_connection(sock=theirs), after)))
         loop = asyncio.get_running_loop()
-        return (await loop.create_connection(lambda: UpstreamConnection(0, {}), sock=ours))[1]
+        return (await loop.create_connection(self._new_connection, sock=ours))[1]
 
     async def _serve(self, reader, writer, steps):
         try:
@@ -87,7 +86,8 @@ class Rig:
     async def post(self, caller="ann", body=b"pay", target=b"/", messages=None):
         """The gateway's error code, the response's status, or "cut"."""
         headers = [(b"Host", b"a"), (b"Idempotency-Key", KEY.encode()), (b"Authorization", caller.encode())]
-        request = parse_request(Head(method="POST", target=target, headers=headers), Peer(b"", b"http", False), "id")
+        head = Head(method="POST", target=target, headers=headers)
+        request = parse_request(head, Peer(b"", b"http", False), "id")
         keyed = KeyedRequest(
             request=request,
             body=Spool(body),
@@ -103,7 +103,9 @@ class Rig:
             messages.append(message)
 
         trace = Trace("default", "id", lambda _: None)
-        sink = ResponseSink(send, SimpleNamespace(gone=False, on_leave=None, respond=lambda *_: False), trace)
+        sink = ResponseSink(
+            send, SimpleNamespace(head=head, gone=False, on_leave=None, respond=lambda *_: False), trace
+        )
         try:
             await self.engine.protect(keyed, sink, trace)
         except Problem as problem:

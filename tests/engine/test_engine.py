@@ -22,13 +22,20 @@ EXCHANGES = {
     "429, cut": ({}, [response(429, length=9), CLOSE], Outcome.NOT_ACTED, "cut"),
     "201": ({}, [response(201)], Outcome.ACTED, 201),
     "500": ({}, [response(500)], Outcome.ACTED, 500),
+    "502": ({}, [response(502)], Outcome.IN_DOUBT, 502),
     "large": ({}, [response(200, b"x" * 500_000)], Outcome.ACTED, 200),
     "closed": ({}, [CLOSE], Outcome.UNKNOWN, "outcome_unknown"),
     "not HTTP": ({}, [b"SSH-2.0\r\n"], Outcome.UNKNOWN, "outcome_unknown"),
     "201, cut": ({}, [response(201, length=9), CLOSE], Outcome.UNKNOWN, "cut"),
 }
 # Stated again, so that a change to the table has to be made twice.
-LEAVES = {Outcome.NOT_SENT: None, Outcome.NOT_ACTED: None, Outcome.ACTED: "completed", Outcome.UNKNOWN: "unknown"}
+LEAVES = {
+    Outcome.NOT_SENT: None,
+    Outcome.NOT_ACTED: None,
+    Outcome.ACTED: "completed",
+    Outcome.IN_DOUBT: "unknown",
+    Outcome.UNKNOWN: "unknown",
+}
 
 
 def test_the_cases_cover_the_tables():

@@ -83,6 +83,9 @@ class Wire:
 
     def begin(self, method="POST"):
         response = http.client.HTTPResponse(_Unclosable(self.file), method=method)
+        while self.file.peek(12)[:12] in (b"HTTP/1.1 102", b"HTTP/1.1 103"):  # http.client skips only a 100
+            while self.file.readline() != b"\r\n":
+                pass
         response.begin()
         return response
 

@@ -14,6 +14,7 @@ class Relay:
         self.port = free_port()
         self.lose_reply_to = None  # bytes: the first request that holds them gets no reply
         self.hold = None  # bytes: the first request that holds them waits for `let_go`
+        self.rewrite = lambda data: data  # what becomes of each piece of a request
         self.delay = 0  # seconds that each reply is on its way
         self.let_go = threading.Event()
         self.delivered = threading.Event()  # the held request has been answered
@@ -39,7 +40,7 @@ class Relay:
                     self.hold = None
                     self.let_go.wait(60)
                     marks.add("held")
-                far.sendall(data)
+                far.sendall(self.rewrite(data))
                 if "held" in marks:
                     self.delivered.wait(60)
             far.shutdown(socket.SHUT_RDWR)

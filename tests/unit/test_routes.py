@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 from hypothesis import given
@@ -9,13 +10,14 @@ from gateway.core.routes import Router, parse_pattern
 
 patterns = st.builds(
     lambda parts, rest, host: parse_pattern("/" + "/".join(parts + ["**"] * rest), host),
-    st.lists(st.sampled_from(["a", "b", "{x}"]), max_size=3), st.booleans(), st.sampled_from([None, "h"]),
+    st.lists(st.sampled_from(["a", "aab", "{x}", "a{x}", "{x}b", "a{x}b", "aa{x}"]), max_size=2),
+    st.booleans(), st.sampled_from([None, "h"]),
 )  # fmt: skip
 REQUESTS = [
     (host, list(path))
     for host in (b"h", b"other")
-    for n in range(5)
-    for path in itertools.product([b"a", b"b", b"c"], repeat=n)
+    for n in range(4)
+    for path in itertools.product([b"a", b"c", b"ab", b"ac", b"cb", b"aab", b"acb", b"aac"], repeat=n)
 ]
 
 
@@ -24,7 +26,10 @@ def matches(pattern, host, path):
     return (
         fits
         and pattern.host in (None, host)
-        and all(p in (None, s) for p, s in zip(pattern.segments, path, strict=False))
+        and all(
+            re.fullmatch(p if isinstance(p, bytes) else b".+".join(p), s)
+            for p, s in zip(pattern.segments, path, strict=False)
+        )
     )
 
 
@@ -39,7 +44,8 @@ def test_the_tree_finds_the_first_match(routes):
 
 @given(patterns, patterns)
 def test_a_route_is_called_hidden_exactly_when_it_is(first, second):
-    assert first.covers(second) == all(matches(first, *request) for request in REQUESTS if matches(second, *request))
+    hidden = Router([(first, True)], False).covering(second)
+    assert hidden == all(matches(first, *request) for request in REQUESTS if matches(second, *request))
 
 
 @pytest.mark.parametrize("path", [b"/a/b", b"//a///b/", b"/a/./c/../b", b"/../a/b", b"/%61%2Fb", b"/a/%2e%2e/a/b"])

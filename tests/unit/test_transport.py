@@ -9,7 +9,7 @@ import uvloop
 
 from gateway.core.headers import HOP_BY_HOP
 from gateway.http.client import connection
-from gateway.http.client.pool import Pool
+from gateway.http.client.pool import Address, Pool
 from gateway.http.client.transport import Transport
 from tests.harness.processes import free_port
 
@@ -30,6 +30,9 @@ WHOLE = {
     "offers h2": OK + b"Upgrade: h2,h2c\r\nConnection: Upgrade\r\nContent-Length: 2\r\n\r\nhi",
     "padded": OK + b"Content-Length: 2 \r\nX-A:  1  \r\n\r\nhi",
     "padded chunks": OK + b"Transfer-Encoding: chunked \r\n\r\n2 \r\nhi\r\n0\r\n\r\n",
+    "folded": OK + b"Content-Length: 2\r\nX-A: 1\r\n 2\r\n\r\nhi",
+    "equal lengths": b"HTTP/1.1 100 Continue\r\n\r\n" + OK + b"Content-Length: 2\r\n" * 2 + b"\r\nhi",
+    "folded and chunked": OK + b"X-A: 1\r\n 2\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n",
     "HEAD": OK + b"Content-Length: 5\r\n\r\n",
 }
 
@@ -68,7 +71,7 @@ def test_it_reads_what_httpx_reads(name):
         splits = [[data[:cut], data[cut:]] for cut in range(len(data))] + [[bytes([byte]) for byte in data]]
         for pieces in splits:
             async with serving(pieces) as port:
-                assert await fetch(Transport(Pool("127.0.0.1", port)), port, method) == expected, pieces
+                assert await fetch(Transport(Pool(Address("127.0.0.1", port))), port, method) == expected, pieces
 
     uvloop.run(compare())
 
@@ -79,13 +82,11 @@ def test_a_response_cut_anywhere_may_have_been_sent():
         broken = [
             b"SSH-2.0-OpenSSH\r\n", OK + b"Content-Length: 1\r\nContent-Length: 2\r\n\r\nhi", b"HTTP/1.1 101 X\r\n\r\n",
             OK + b"X: " + b"x" * (connection.MAX_HEAD + 1) + b"\r\n\r\n",
-            # httpx takes these two. RFC 9112 lets a proxy refuse them, as httptools' parser does.
-            OK + b"Content-Length: 2\r\nX-A: 1\r\n 2\r\n\r\nhi", OK + b"Content-Length: 2\r\n" * 2 + b"\r\nhi",
         ]  # fmt: skip
         for data in cut_short + broken:
             async with serving([data]) as port:
                 with pytest.raises(httpx.ReadError):
-                    await fetch(Transport(Pool("127.0.0.1", port)), port)
+                    await fetch(Transport(Pool(Address("127.0.0.1", port))), port)
 
     uvloop.run(check())
 
@@ -93,7 +94,7 @@ def test_a_response_cut_anywhere_may_have_been_sent():
 def test_a_refused_connection_was_not_sent():
     port = free_port()
     with pytest.raises(httpx.ConnectError):
-        uvloop.run(fetch(Transport(Pool("127.0.0.1", port)), port))
+        uvloop.run(fetch(Transport(Pool(Address("127.0.0.1", port))), port))
 
 
 def test_a_name_is_resolved_again_once_its_connections_are_old(upstream, monkeypatch):
@@ -101,7 +102,7 @@ def test_a_name_is_resolved_again_once_its_connections_are_old(upstream, monkeyp
         lookups, loop = [], asyncio.get_running_loop()
         resolve = loop.getaddrinfo
         loop.getaddrinfo = lambda host, *args, **options: lookups.append(host) or resolve(host, *args, **options)
-        transport = Transport(Pool("localhost", upstream.port, keep_alive=60))
+        transport = Transport(Pool(Address("localhost", upstream.port), keep_alive=60))
         async with httpx.AsyncClient(transport=transport) as client:
             for _ in range(3):
                 await client.get(upstream.url)

@@ -15,30 +15,42 @@ import httptools
 from gateway.aio.alarm import Alarm
 from gateway.aio.tasks import wake
 from gateway.core.delivery import Delivery
-from gateway.core.headers import BODILESS, HOP_BY_HOP, Headers, named_by_connection, tokens, without
+from gateway.core.headers import BODILESS, HOP_BY_HOP, Headers, named_by_connection, without
+from gateway.http.client.chunks import Dechunker
 from gateway.http.client.exchange import Exchange
+from gateway.http.client.repair import repaired, split_final_head
 
 HIGH_WATER = 64 * 1024
 MAX_HEAD = 256 * 1024
-# A busy connection would otherwise pin the address that its name once had.
+# A busy connection would otherwise stay with one instance behind a balancer for good.
 MAX_AGE = 30.0
+# How long an upstream that has accepted a request may leave the rest of its body unread.
+_UNREAD_FOR = 15.0
 
 _KEEP_ALIVE_TIMEOUT = re.compile(rb"timeout=([0-9]{1,6})", re.IGNORECASE)
 
 
+class _Chunked(Exception):
+    """Stops the parser, which has no other way."""
+
+
+class Connections:
+    """Those of one pool. They enter and leave by themselves."""
+
+    def __init__(self) -> None:
+        self.open: set[UpstreamConnection] = set()
+        self.idle: dict[UpstreamConnection, None] = {}  # a stack
+
+
 class UpstreamConnection(asyncio.Protocol):
-    def __init__(self, keep_alive: float, idle: dict["UpstreamConnection", None]) -> None:
+    def __init__(self, keep_alive: float, pool: Connections) -> None:
         self._loop = asyncio.get_running_loop()
         self._keep_alive = keep_alive
-        self._idle = idle
+        self._open, self._idle = pool.open, pool.idle
         self._retire_at = monotonic() + MAX_AGE
         self._idle_until: float | None = None  # None until the first response
         self.alarm = Alarm(self._on_alarm)
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        # An upstream that has acted should be heard, even if it is sloppy.
-        self._parser.set_dangerous_leniencies(
-            lenient_chunked_length=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
-        )
+        self._parser: httptools.HttpResponseParser | None = self._new_parser()
         self._poll = select.poll()
         self._exchange: Exchange | None = None
         self._upload: asyncio.Task[None] | None = None
@@ -51,6 +63,15 @@ class UpstreamConnection(asyncio.Protocol):
         self._head_only = False
         self._may_upgrade = False
         self._until_close = False
+        self._received = b""  # of this response, until its head has been understood
+        self._repairing = False
+        self._dechunker: Dechunker | None = None  # it takes over from the parser after a chunked response's head
+        self._finishing = False  # the response is whole, and the request is not
+
+    def _new_parser(self) -> httptools.HttpResponseParser:
+        parser = httptools.HttpResponseParser(self)
+        parser.set_dangerous_leniencies(lenient_chunked_length=True, lenient_optional_cr_before_lf=True)
+        return parser
 
     @property
     def _unsent(self) -> bool:
@@ -125,6 +146,7 @@ class UpstreamConnection(asyncio.Protocol):
     def close(self) -> None:
         self._closed = True
         self._idle.pop(self, None)
+        self._open.discard(self)
         self.alarm.close()
         if self._upload:
             self._upload.cancel()
@@ -141,6 +163,21 @@ class UpstreamConnection(asyncio.Protocol):
         self._exchange = exchange.wire = None
         exchange.done = True
         wake(exchange.waiter)
+        # A refusal needs no more of the body. An upstream that has accepted may well be reading on.
+        if (self._upload or self._transport.get_write_buffer_size()) and 200 <= exchange.status < 400:
+            self._finishing = True
+            exchange.still_sending = asyncio.create_task(self._finish_sending(exchange))
+            exchange.still_sending.add_done_callback(lambda _: self.close())
+
+    async def _finish_sending(self, exchange: Exchange) -> None:
+        unsent, moved_at = -1.0, monotonic()
+        while not self._closed and (self._upload or self._transport.get_write_buffer_size()):
+            progress = exchange.quiet_since if self._upload else self._transport.get_write_buffer_size()
+            if progress != unsent or progress == inf:
+                unsent, moved_at = progress, monotonic()
+            elif monotonic() > moved_at + _UNREAD_FOR:
+                return
+            await asyncio.sleep(0.005)
 
     def _rest(self) -> None:
         """After a whole response: back to the pool, if nothing is left over in either direction."""
@@ -158,34 +195,80 @@ class UpstreamConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._open.add(self)
         self._plain = transport.get_extra_info("ssl_object") is None
         self._fd = transport.get_extra_info("socket").fileno()
         self._poll.register(self._fd, select.POLLIN)
 
     def data_received(self, data: bytes) -> None:
-        if self._exchange is None or self._exchange.delivery is Delivery.NOT_SENT:
+        exchange = self._exchange
+        if exchange is None or exchange.delivery is Delivery.NOT_SENT:
             self.close()  # nobody asked: it must never be taken for the next response
         elif self._parser is None:
             self.on_body(data)
         else:
             self._unparsed += len(data)
-            try:
-                self._parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._parser = None
-                self._reusable = False
-                self.on_body(data[upgrade.args[0] :])
-            except httptools.HttpParserError as error:
-                self.fail(f"malformed response: {error.__context__ or error}")
+            if not exchange.status:
+                self._received += data
+            if self._dechunker:
+                self._dechunk(data, exchange)
+            elif exchange.status or not self._repairing:
+                self._parse(data, exchange)
+            if self._repairing and not exchange.status and self._exchange:
+                self._parse_repaired(exchange)
             if self._unparsed > MAX_HEAD:
                 self.fail("the response head is too large")
-            if self._exchange is None and not self._closed:
+            if self._exchange is None and not self._closed and not self._finishing:
                 self._rest()
 
-    def eof_received(self) -> None:
+    def _parse(self, data: bytes, exchange: Exchange) -> None:
+        assert self._parser
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._parser = None
+            self._reusable = False
+            self.on_body(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            if self._dechunker:
+                head, self._received = split_final_head(self._received), b""
+                self._parser = self._new_parser()
+                self._dechunk(head[2] if head else b"", exchange)
+            elif exchange.status or self._repairing:
+                self.fail(f"malformed response: {error.__context__ or error}")
+            else:
+                self._repairing, self._reusable = True, False
+
+    def _dechunk(self, data: bytes, exchange: Exchange) -> None:
+        dechunker = self._dechunker
+        assert dechunker
+        try:
+            if body := dechunker.feed(data):
+                self.on_body(body)
+        except ValueError as error:
+            self.fail(f"malformed response: {error}")
+        if dechunker.done:
+            self._dechunker, self._unparsed = None, 0
+            self._reusable = self._reusable and not dechunker.surplus
+            self._finish(exchange)
+
+    def _parse_repaired(self, exchange: Exchange) -> None:
+        try:
+            data = repaired(self._received)
+        except ValueError as error:
+            self.fail(f"malformed response: {error}")
+            return
+        if data:
+            self._parser, self._received = self._new_parser(), data
+            self._parse(data, exchange)
+
+    def eof_received(self) -> bool:
         if self._exchange and self._until_close:
             self._finish(self._exchange)
+        if self._finishing and self._plain:
+            return True  # it may have closed only its own half
         self._lost("the upstream closed the connection")
+        return False
 
     def connection_lost(self, error: Exception | None) -> None:
         if error and self._plain and not self._closed and not self._unsent:
@@ -229,13 +312,17 @@ class UpstreamConnection(asyncio.Protocol):
             if status < 100 or (status == 101 and not (self._may_upgrade and parser.should_upgrade())):
                 raise ValueError(f"an unexpected status {status}")
             if status != 101:
+                if status != 100 and exchange.on_interim:
+                    interim = Exchange(b"", b"")
+                    self._read_headers(interim)
+                    exchange.on_interim(status, without(interim.headers, {b"content-length"}))
                 return
             self._until_close = True
             wake(self._writable)
         if self._unparsed > MAX_HEAD and sum(len(name) + len(value) for name, value in self._headers) > MAX_HEAD:
             raise ValueError("the head is too large")
-        self._unparsed = 0
         chunked = self._read_headers(exchange)
+        self._unparsed = 0
         self._headers = []  # trailers go here, and no further
         exchange.status, exchange.delivery = status, Delivery.ANSWERED
         self._reusable = self._reusable and parser.should_keep_alive()
@@ -248,15 +335,24 @@ class UpstreamConnection(asyncio.Protocol):
         else:
             self._until_close = exchange.length is None and not chunked
             wake(exchange.waiter)
+            if chunked:
+                self._dechunker = Dechunker()
+                raise _Chunked
+        self._received = b""
 
     def _read_headers(self, exchange: Exchange) -> bool:
         """Fills in the exchange's headers and length, and says whether its body is chunked."""
-        headers = exchange.headers
+        headers = exchange.headers = []
+        exchange.length, exchange.for_us = None, {}  # a first try may have failed half-way
         chunked = False
         named: set[bytes] | None = None
         for header in self._headers:
             name = header[0].lower()
-            if name not in HOP_BY_HOP:
+            if name.startswith(b"oncegate-"):
+                value = header[1].strip()
+                if exchange.for_us.setdefault(name, value) != value:
+                    exchange.for_us[name] += b", " + value
+            elif name not in HOP_BY_HOP:
                 headers.append(header)
                 if name == b"content-length":
                     exchange.length = int(header[1])
@@ -264,7 +360,7 @@ class UpstreamConnection(asyncio.Protocol):
                 if header[1] != b"keep-alive":
                     named = named_by_connection([header[1]]) | (named or set())
             elif name == b"transfer-encoding":
-                if tokens([header[1]]) != {b"chunked"}:
+                if chunked or header[1].strip().lower() != b"chunked":
                     raise ValueError("a transfer coding other than chunked")
                 chunked = True
             elif name == b"keep-alive" and (hint := _KEEP_ALIVE_TIMEOUT.search(header[1])):

@@ -35,8 +35,24 @@ class Exchange:
     """`delivery` is true at every moment, after a cancellation too. It only ever moves forwards."""
 
     __slots__ = (
-        "body", "buffered", "chunks", "delivery", "done", "failure", "framing", "head", "headers", "length",
-        "may_send", "quiet_since", "status", "waiter", "wire",
+        "body",
+        "buffered",
+        "chunks",
+        "delivery",
+        "done",
+        "failure",
+        "for_us",
+        "framing",
+        "head",
+        "headers",
+        "length",
+        "may_send",
+        "on_interim",
+        "quiet_since",
+        "status",
+        "still_sending",
+        "waiter",
+        "wire",
     )  # fmt: skip
 
     def __init__(
@@ -55,10 +71,13 @@ class Exchange:
 
         self.status = 0
         self.headers: Headers = []  # end-to-end only
+        self.for_us: dict[bytes, bytes] = {}  # its Oncegate-* headers, by lower-case name, which go no further
         self.length: int | None = None  # of the body, if the head tells
         self.chunks: list[bytes] = []
         self.buffered = 0
         self.done = False  # the last byte has arrived; the next `take` or `read` ends the body
+        self.on_interim: Callable[[int, Headers], None] | None = None  # gets responses such as 103 Early Hints
+        self.still_sending: asyncio.Task[None] | None = None  # if the upstream accepted the request before its end
 
     async def wait_for_head(self, silence: float) -> Delivery:
         """Gives up `silence` seconds after the request's last byte. If `wire` is still set, a head may yet come."""
@@ -68,14 +87,23 @@ class Exchange:
 
     async def read(self, silence: float) -> bytes:
         """The next bytes of the body. They are the last if `done` is now set."""
-        if self.quiet_since != inf:
-            self.quiet_since = monotonic()
-        while not self.chunks and not self.done:
+        await self._fill(0, silence)
+        return self.take()
+
+    async def peek(self, limit: int, silence: float) -> bytes | None:
+        """The whole body, unless it has over `limit` bytes. Nothing is taken."""
+        await self._fill(limit, silence)
+        return b"".join(self.chunks) if self.buffered <= limit else None
+
+    async def _fill(self, size: int, silence: float) -> None:
+        seen = -1
+        while self.buffered <= size and not self.done:
+            if self.buffered > seen and self.quiet_since != inf:
+                seen, self.quiet_since = self.buffered, monotonic()
             if not (waiter := self._next_event(silence)):
                 self.abort("the response stalled")
                 raise ResponseCut
             await waiter
-        return self.take()
 
     def take(self) -> bytes:
         data = b"".join(self.chunks)
@@ -85,10 +113,16 @@ class Exchange:
             self.wire.resume()
         return data
 
+    async def finish_sending(self) -> None:
+        if self.still_sending:
+            await asyncio.wait([self.still_sending])
+
     def abort(self, reason: str = "the gateway hung up") -> None:
         """After this, a request that has not been sent stays so."""
         if self.wire:
             self.wire.fail(reason)
+        if self.still_sending:
+            self.still_sending.cancel()
 
     def abort_if_sent(self) -> None:
         """For a client that has left. One that sends a request and hangs up at once still wants it delivered."""

@@ -2,48 +2,84 @@
 
 import asyncio
 import ssl
+from typing import NamedTuple
 
 from gateway.core.delivery import Delivery
-from gateway.http.client.connection import UpstreamConnection
+from gateway.http.client.connection import Connections, UpstreamConnection
 from gateway.http.client.exchange import Exchange
 
 # Long enough for three lost SYNs, and well short of a client's patience.
 CONNECT_TIMEOUT = 10.0
 
 
+class Address(NamedTuple):
+    host: str  # or the path of a Unix socket
+    port: int | None  # None for a Unix socket
+
+    def __str__(self) -> str:
+        if self.port is None:
+            return f"unix:{self.host}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Tls(NamedTuple):
+    context: ssl.SSLContext
+    name: str  # that the certificate must have
+
+
 class Pool:
     """Never resends, follows, decodes or remembers anything."""
 
-    def __init__(self, host: str, port: int, *, tls: ssl.SSLContext | None = None, keep_alive: float = 1.0) -> None:
-        self._host = host
-        self._port = port
+    def __init__(self, address: Address, *, tls: Tls | None = None, keep_alive: float = 1.0) -> None:
+        self.address = address
         self._tls = tls
         self._keep_alive = keep_alive
-        self._idle: dict[UpstreamConnection, None] = {}  # a stack; idle connections close and leave by themselves
+        self._connections = Connections()
+        self._connecting = 0
+        self.refusing = False  # the last try to connect failed
 
-    async def send(self, exchange: Exchange, timeout: float) -> Delivery:
+    @property
+    def running(self) -> int:
+        return len(self._connections.open) - len(self._connections.idle) + self._connecting
+
+    async def send(self, exchange: Exchange, timeout: float, connect_timeout: float = CONNECT_TIMEOUT) -> Delivery:
         """Returns once the response's head has come, the exchange has failed, or `timeout` has passed in silence."""
-        if self._idle:
-            self._idle.popitem()[0].carry(exchange)
+        if idle := self._connections.idle:
+            idle.popitem()[0].carry(exchange)
             if await exchange.wait_for_head(timeout) is not Delivery.NOT_SENT or not exchange.may_send():
                 return exchange.delivery
         try:
-            async with asyncio.timeout(min(timeout, CONNECT_TIMEOUT)):
-                connection = await self._connect()
+            connection = await self.connect(min(timeout, connect_timeout))
         except OSError as error:
-            exchange.failure = f"can't connect to {self._host}:{self._port}: {str(error) or 'timed out'}"
+            exchange.failure = f"can't connect to {self.address}: {str(error) or 'timed out'}"
             return exchange.delivery
         connection.carry(exchange)
         return await exchange.wait_for_head(timeout)
 
-    async def _connect(self) -> UpstreamConnection:
-        """Resolves the server's name anew."""
-        _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: UpstreamConnection(self._keep_alive, self._idle), self._host, self._port, ssl=self._tls
-        )
+    async def connect(self, seconds: float) -> UpstreamConnection:
+        self._connecting += 1
+        try:
+            async with asyncio.timeout(seconds):
+                connection = await self._open()
+        except OSError:
+            self.refusing = True
+            raise
+        finally:
+            self._connecting -= 1
+        self.refusing = False
         return connection
+
+    async def _open(self) -> UpstreamConnection:
+        loop, (host, port) = asyncio.get_running_loop(), self.address
+        if port is None:
+            return (await loop.create_unix_connection(self._new_connection, host))[1]
+        context, name = self._tls or (None, None)
+        return (await loop.create_connection(self._new_connection, host, port, ssl=context, server_hostname=name))[1]
+
+    def _new_connection(self) -> UpstreamConnection:
+        return UpstreamConnection(self._keep_alive, self._connections)
 
     def close(self) -> None:
         """Running exchanges go on."""
-        for connection in list(self._idle):
+        for connection in list(self._connections.idle):
             connection.close()

@@ -1,26 +1,43 @@
-"""One configured upstream: where to connect, and which Host to send."""
+"""One configured upstream: which of its instances gets a request, and with what Host and path."""
 
+import asyncio
+import re
+from collections.abc import Iterable
+from itertools import count
+from time import monotonic
 from urllib.parse import urlsplit
 
 from gateway.config.certificates import client_context
-from gateway.config.schema import UpstreamSettings
+from gateway.config.upstream_schema import UpstreamSettings
+from gateway.core.delivery import Delivery
 from gateway.core.forwarding import forwarded_headers, with_host
 from gateway.core.headers import Headers, serialize
 from gateway.core.request import Request
-from gateway.http.client.pool import Pool
+from gateway.http.client.exchange import Exchange
+from gateway.http.client.peers import Peer, PeerGroup
+from gateway.http.client.pool import CONNECT_TIMEOUT
+
+# While there is another instance to try: time for one lost SYN.
+_HURRIED_CONNECT = 2.0
+_HOST_LINE = re.compile(rb"(?i)(?<=\r\nhost: )[^\r]*")
 
 
 class Upstream:
-    def __init__(self, settings: UpstreamSettings) -> None:
-        url = urlsplit(settings.url)
-        name = (url.hostname or "").encode("idna")
+    def __init__(self, settings: UpstreamSettings, before: Iterable["Upstream"] = ()) -> None:
+        """Its instances keep the health that they had in any of `before`."""
         tls = client_context(settings.ca_file, settings.cert_file, settings.key_file) if settings.secure else None
-        pool = Pool(name.decode(), url.port or (443 if tls else 80), tls=tls, keep_alive=settings.keep_alive)
-        self.send, self.close = pool.send, pool.close
-        self._authority = (b"[%b]" % name if b":" in name else name) + (b":%d" % url.port if url.port else b"")
-        choice = settings.host_header or ("upstream" if tls else "preserve")
-        # None keeps the client's.
-        self._host = {"preserve": None, "upstream": self._authority}.get(choice.lower(), choice.encode())
+        self._groups = [PeerGroup(url, settings, tls) for url in settings.urls]
+        earlier = {group.url: group for upstream in before for group in upstream._groups}
+        for group in self._groups:
+            if group.url in earlier:
+                group.inherit(earlier[group.url])
+        self._turns = count()
+        self.prefix = settings.urls[0].prefix
+        self._prefix = self.prefix.encode()
+        self._authority = settings.urls[0].authority
+        own_name = (settings.host_header or ("upstream" if tls else "preserve")).lower() == "upstream"
+        self._host = self._authority if own_name else settings.fixed_host  # None keeps the client's
+        self._host_per_peer = own_name and len(self._groups) > 1
 
     @classmethod
     def serving(cls, url: str) -> "Upstream":
@@ -28,8 +45,20 @@ class Upstream:
         parts = urlsplit(url)
         return cls(UpstreamSettings(url=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", host_header="upstream"))
 
-    def host_for(self, request: Request) -> bytes:
-        return self._host or request.fields.get(b"host", [self._authority])[0]
+    @property
+    def peers(self) -> list[Peer]:
+        return [peer for group in self._groups for peer in group.peers]
+
+    def start(self) -> None:
+        for group in self._groups:
+            group.start()
+
+    def close(self) -> None:
+        for group in self._groups:
+            group.close()
+
+    def host_for(self, request: Request | None) -> bytes:
+        return self._host or (request.fields.get(b"host", [self._authority])[0] if request else self._authority)
 
     def head_for(self, request: Request, extra: Headers | None = None) -> bytes:
         headers = forwarded_headers(request)
@@ -37,4 +66,40 @@ class Upstream:
             headers = with_host(headers, self.host_for(request))
         if extra:
             headers += extra
-        return serialize(b"%b %b HTTP/1.1" % (request.method.encode(), request.target), headers)
+        target = self._prefix + request.target if self._prefix and request.target != b"*" else request.target
+        return serialize(b"%b %b HTTP/1.1" % (request.method.encode(), target), headers)
+
+    async def send(self, exchange: Exchange, timeout: float) -> Delivery:
+        """As `Pool.send`. The request moves on to another instance only while it is provably unsent."""
+        groups, started = self._groups, monotonic()
+        for group in groups:
+            if started > group.fresh_until:
+                group.resolve()
+        untried = [(peer, group) for group in groups for peer in group.peers] or await self._first_addresses(timeout)
+        if not untried:
+            exchange.failure = groups[0].trouble or f"can't resolve {groups[0].url.host} in time"
+        while untried:
+            peer, group = untried.pop(self._choose(untried) if len(untried) > 1 else 0)
+            if self._host_per_peer:
+                exchange.head = _HOST_LINE.sub(peer.authority, exchange.head, count=1)
+            delivery = await peer.send(exchange, timeout, _HURRIED_CONNECT if untried else CONNECT_TIMEOUT)
+            if delivery is not Delivery.NOT_SENT:
+                return delivery
+            group.watch(peer)
+            if not exchange.may_send() or monotonic() > started + timeout:
+                break
+        else:
+            for group in groups:
+                if group.is_named:
+                    group.resolve()  # the name may have moved
+        return exchange.delivery
+
+    async def _first_addresses(self, timeout: float) -> list[tuple[Peer, PeerGroup]]:
+        await asyncio.wait([group.resolve() for group in self._groups], timeout=min(timeout, CONNECT_TIMEOUT))
+        return [(peer, group) for group in self._groups for peer in group.peers]
+
+    def _choose(self, untried: list[tuple[Peer, PeerGroup]]) -> int:
+        """The one with the fewest requests running, of those that are up. Equals take turns."""
+        places = [place for place, (peer, _) in enumerate(untried) if peer.up] or list(range(len(untried)))
+        turn = next(self._turns) % len(places)
+        return min(places[turn:] + places[:turn], key=lambda place: untried[place][0].running)

@@ -18,6 +18,7 @@ from urllib.parse import unquote
 from gateway.aio.alarm import Alarm
 from gateway.aio.tasks import wake
 from gateway.config.schema import Limits
+from gateway.core import answers
 from gateway.core.problems import Problem
 from gateway.core.request import Head
 from gateway.http.asgi import EXTENSION, App, Client, Scope, Send
@@ -25,7 +26,6 @@ from gateway.http.server.cycle import HIGH_WATER, Cycle
 from gateway.http.server.reader import RequestReader
 
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
-_UNREADABLE = Head(method="-", target=b"", headers=[])
 _MAX_PIPELINED = 64
 # Closing on unread bytes resets the connection, and the client would lose an early answer.
 _LINGER = 30.0
@@ -40,7 +40,10 @@ class ServerState:
     app: App
     refuse: Callable[[Problem, Client, Send], Awaitable[None]]  # answers a request that is too broken to have a scope
     limits: Limits
+    max_connections: int = 1000
     connections: set["ClientConnection"] = field(default_factory=set)
+    # Those with no request running, the longest first. One of them gives way to a new one when there is no room.
+    idle: dict["ClientConnection", None] = field(default_factory=dict)
     tasks: dict[Cycle, asyncio.Task[None]] = field(default_factory=dict)
     closing: bool = False  # each connection's next response is its last
 
@@ -67,12 +70,15 @@ class ClientConnection(RequestReader, asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         peer = transport.get_extra_info("peername")
-        # Twice the requests, so that a full worker can still say `overloaded`.
-        if not peer or len(self._server.connections) >= max(2 * self._limits.max_in_flight, 1000):
+        server = self._server
+        if peer and len(server.connections) >= server.max_connections and server.idle:
+            next(iter(server.idle)).abort()
+        if not peer or len(server.connections) >= server.max_connections:
             self._ended = True
             self._transport.abort()
             return
-        self._server.connections.add(self)
+        server.connections.add(self)
+        server.idle[self] = None
         self._peer = peer[0].removeprefix("::ffff:"), peer[1]
         self._address = transport.get_extra_info("sockname")[:2]
         self._scheme = "https" if transport.get_extra_info("sslcontext") else "http"
@@ -96,7 +102,7 @@ class ClientConnection(RequestReader, asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._ended = True
-        self._server.connections.discard(self)
+        self._forget()
         self.stop_reading()
         self._alarm.close()
         self._queue.clear()
@@ -145,7 +151,10 @@ class ClientConnection(RequestReader, asyncio.Protocol):
 
     def on_malformed(self, problem: Problem) -> None:
         if self._reading is None:
-            self.on_request(_UNREADABLE, keep_alive=False, expects_continue=False)
+            # Its headers so far tell whether a page on another origin may read the answer.
+            self.on_request(
+                Head(method="-", target=b"", headers=self.partial_headers), keep_alive=False, expects_continue=False
+            )
         assert self._reading
         self._reading.failure = problem
         wake(self._reading.waiter)
@@ -160,6 +169,10 @@ class ClientConnection(RequestReader, asyncio.Protocol):
         if self._queued_bytes <= HIGH_WATER:
             self._resume()
 
+    def interrupt(self, cycle: Cycle, problem: Problem) -> None:
+        if cycle is self._reading:
+            self._refuse(problem)
+
     def write(self, data: bytes) -> None:
         if data and not self._transport.is_closing():
             self._transport.write(data)
@@ -170,14 +183,19 @@ class ClientConnection(RequestReader, asyncio.Protocol):
             await cycle.waiter
             return
         self._resume()
+        started, rate = monotonic(), self._limits.min_body_rate
         if not cycle.head.websocket:
-            self._alarm.set(monotonic() + self._limits.body_timeout)
+            self._alarm.set(started + self._limits.body_timeout - cycle.behind)
         await cycle.waiter
+        if rate:
+            cycle.behind = max(cycle.behind + monotonic() - started - cycle.buffered / rate, 0)
         if cycle is self._answering:
             self._alarm.due = inf
 
     def write_last(self, cycle: Cycle, data: bytes) -> None:
         self._answering = None
+        if not self._ended:
+            self._server.idle[self] = None
         if cycle.waiter:
             wake(cycle.waiter)
         if cycle.keep_alive:
@@ -203,6 +221,7 @@ class ClientConnection(RequestReader, asyncio.Protocol):
             self._alarm.due = inf
         elif self._queue:
             cycle = self._answering = self._queue.popleft()
+            self._server.idle.pop(self, None)
             if not self._queue:
                 self._queued_bytes = 0
             if self._paused and cycle.buffered <= HIGH_WATER:
@@ -269,9 +288,7 @@ class ClientConnection(RequestReader, asyncio.Protocol):
             self._transport.abort()
         elif self._answering or self.in_head:
             if self._answering is None or self._answering is self._reading:
-                self._refuse(
-                    Problem("request_timeout", "The request arrived too slowly, and was dropped. Send it again.")
-                )
+                self._refuse(answers.too_slow())
             if self._answering is None:
                 self._next()
         else:
@@ -295,5 +312,11 @@ class ClientConnection(RequestReader, asyncio.Protocol):
         elif not self._answering and not self.in_head and not self._transport.get_write_buffer_size():
             self._alarm.set(monotonic() + _IDLE_GRACE)
 
+    def _forget(self) -> None:
+        self._server.connections.discard(self)
+        self._server.idle.pop(self, None)
+
     def abort(self) -> None:
+        self._ended = True
+        self._forget()
         self._transport.abort()

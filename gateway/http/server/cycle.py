@@ -27,6 +27,7 @@ class Connection(Protocol):
     def write(self, data: bytes) -> None: ...
     def write_last(self, cycle: "Cycle", data: bytes) -> None: ...
     def read_on(self) -> None: ...
+    def interrupt(self, cycle: "Cycle", problem: Problem) -> None: ...
     async def wait_for_body(self, cycle: "Cycle") -> None: ...
 
 
@@ -34,8 +35,9 @@ class Cycle:
     """It is also the `Client` of our ASGI extension."""
 
     __slots__ = (
-        "_chunked", "_connection", "_response_head", "_silent", "buffered", "chunks", "complete", "expects_continue",
-        "failure", "finished", "gone", "head", "keep_alive", "legacy", "on_leave", "taken", "tunnel", "waiter",
+        "_chunked", "_connection", "_response_head", "_silent", "behind", "buffered", "chunks", "complete",
+        "expects_continue", "failure", "finished", "gone", "head", "keep_alive", "legacy", "on_leave", "taken",
+        "tunnel", "waiter",
     )  # fmt: skip
 
     def __init__(self, connection: Connection, head: Head, *, keep_alive: bool, expects_continue: bool) -> None:
@@ -52,6 +54,7 @@ class Cycle:
         self.buffered = 0
         self.complete = False  # the request is whole
         self.failure: Problem | None = None  # or never will be
+        self.behind = 0.0  # seconds by which the body lags `min_body_rate`
         self.taken = False  # the app has had all of it
         self.waiter: asyncio.Future[None] | None = None
 
@@ -84,6 +87,13 @@ class Cycle:
         self.buffered = 0
         self.taken = self.complete
         return {"type": "http.request", "body": body, "more_body": not self.complete}
+
+    def interrupt(self, problem: Problem) -> None:
+        self._connection.interrupt(self, problem)
+
+    def inform(self, status: int, headers: Headers) -> None:
+        if not self.legacy and not self.gone:
+            self._connection.write(serialize(_STATUS_LINES.get(status) or b"HTTP/1.1 %d " % status, headers))
 
     def small_body(self, receive: Receive) -> bytes | None:
         if not self.complete or self.taken or self.buffered > HIGH_WATER or receive != self.receive:

@@ -24,6 +24,7 @@ class RequestReader(ABC):
         self._unparsed = 0
         self._expects = False
         self.in_head = False
+        self.partial_headers: Headers = []  # of a head that was refused
 
     @abstractmethod
     def on_request(self, head: Head, *, keep_alive: bool, expects_continue: bool) -> None: ...
@@ -64,6 +65,7 @@ class RequestReader(ABC):
             self.on_data(data)
 
     def _refuse(self, problem: Problem) -> None:
+        self.partial_headers = self._headers if self.in_head else []
         self.stop_reading()
         self.on_malformed(problem)
 

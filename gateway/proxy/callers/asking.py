@@ -39,7 +39,7 @@ class AuthCallers:
     def __init__(self, settings: Auth, rule: CallerRule, upstream: Upstream) -> None:
         self._rule = rule
         self._upstream = upstream
-        self._url = httpx.URL(settings.url)
+        self._url = httpx.URL(upstream.prefix + settings.url)
         self._source = parse_source(settings.id)
         self._keep_for = settings.cache
         self._cache: OrderedDict[bytes, tuple[float, bytes]] = OrderedDict()  # oldest first

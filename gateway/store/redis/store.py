@@ -99,7 +99,7 @@ class RedisStore(Store):
     async def _claim(self, claim: Claim, take: bool) -> Found:
         record = HEADER.pack(
             FORMAT_VERSION, RUNNING, claim.ref.id, claim.fingerprint, claim.rule, claim.token,
-            0, 0, claim.unknown_ttl, claim.lease, 0, len(claim.meta),
+            0, 0, claim.unknown_ttl, claim.lease, claim.earlier_status, len(claim.meta),
         )  # fmt: skip
         flags = b"t" * take + b"s" * claim.stable
         arguments = (record + claim.meta, flags, claim.takes_over or b"", b"".join(claim.former or ()))
@@ -141,8 +141,8 @@ class RedisStore(Store):
         arguments = (claim.ref.id, claim.token, b"%d" % WITHDRAWN_FOR)
         return bool(await self._eval(script, claim.ref, *arguments, confirm=_always))
 
-    async def abandon(self, claim: Claim) -> bool:
-        return bool(await self._eval(scripts.ABANDON, claim.ref, claim.ref.id, claim.token))
+    async def abandon(self, claim: Claim, status: int = 0) -> bool:
+        return bool(await self._eval(scripts.ABANDON, claim.ref, claim.ref.id, claim.token, b"", b"%d" % status))
 
     async def overrule(self, record: Record, completion: Completion | None) -> bool:
         arguments = [record.ref.id, record.token, record.state.encode()]

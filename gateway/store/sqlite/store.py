@@ -47,8 +47,8 @@ class SqliteStore(Store):
     def withdraw(self, claim: Claim) -> Awaitable[bool]:
         return self._run(Transaction.withdraw, claim)
 
-    def abandon(self, claim: Claim) -> Awaitable[bool]:
-        return self._run(Transaction.change, claim, Change.ABANDON)
+    def abandon(self, claim: Claim, status: int = 0) -> Awaitable[bool]:
+        return self._run(Transaction.change, claim, Change.ABANDON, None, status)
 
     async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
         return await self._run(Transaction.load, ref)

@@ -103,10 +103,10 @@ class Transaction:
         ref = claim.ref
         self._write(
             "INSERT OR REPLACE INTO records (key, namespace, slot, id, fingerprint, rule, token, created, deadline,"
-            " lease, unknown_ttl, meta, version, phase, status)"
-            f" VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {FORMAT_VERSION}, {RUNNING}, 0)",
+            " lease, unknown_ttl, meta, status, version, phase)"
+            f" VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {FORMAT_VERSION}, {RUNNING})",
             (ref.key, ref.namespace, slot, ref.id, claim.fingerprint, claim.rule, claim.token, created,
-             self._now + claim.lease, claim.lease, claim.unknown_ttl, claim.meta),
+             self._now + claim.lease, claim.lease, claim.unknown_ttl, claim.meta, claim.earlier_status),
         )  # fmt: skip
 
     def _guarding(self, claim: Claim) -> list[Row]:
@@ -144,9 +144,10 @@ class Transaction:
             payload=row.payload,
         )
 
-    def change(self, claim: Claim, change: Change, completion: Completion | None = None) -> bool:
+    def change(self, claim: Claim, change: Change, completion: Completion | None = None, status: int = 0) -> bool:
         own = self._own(claim.ref)
         if own and life.owner_may(change, own, claim.token):
+            own.status = status or own.status
             self._apply(own, change, completion)
             return True
         # A completion whose answer was lost is asked for again.
@@ -178,8 +179,8 @@ class Transaction:
     def _move(self, row: Row, phase: int, deadline: int) -> None:
         row.phase, row.deadline = phase, deadline
         row.expires = None if phase == RUNNING else deadline + row.unknown_ttl
-        sql = "UPDATE records SET phase = ?, deadline = ?, expires = ? WHERE rowid = ?"
-        self._write(sql, (phase, deadline, row.expires, row.rowid))
+        sql = "UPDATE records SET phase = ?, deadline = ?, expires = ?, status = ? WHERE rowid = ?"
+        self._write(sql, (phase, deadline, row.expires, row.status, row.rowid))
 
     # An operator's
 

@@ -1,0 +1,108 @@
+"""What a response says about whether the upstream acted."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from urllib.parse import urljoin, urlsplit
+
+import msgspec
+
+from gateway.core import documents
+from gateway.core.content import unzip
+from gateway.core.documents import Pointer
+from gateway.core.headers import TOKEN, Headers, values_of
+from gateway.core.life import Outcome
+from gateway.core.request import Request, split_path
+
+# The most of a response's body that a rule looks into.
+MAX_JUDGED = 64 * 1024
+
+_STATUS = re.compile(r"[2-5](?:[0-9][0-9x]|xx)")
+_STATED = {b"acted": Outcome.ACTED, b"not-acted": Outcome.NOT_ACTED}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One entry of `release_on` or `unknown_on`."""
+
+    statuses: range
+    header: bytes | None = None  # that the response must have
+    same_path: bool = False
+    pointer: Pointer | None = None  # where its JSON body must have a value
+    values: frozenset[str] = frozenset()  # and which, if any are given
+
+
+def parse_statuses(text: str) -> range:
+    if not _STATUS.fullmatch(text):
+        raise ValueError(f"{text!r} is not a status: write 429, a class such as 4xx or 52x, or 503+retry-after")
+    return range(int(text.replace("x", "0")), int(text.replace("x", "9")) + 1)
+
+
+def parse_entry(text: str) -> Entry:
+    status, plus, condition = text.lower().partition("+")
+    if plus and not TOKEN.fullmatch(condition):
+        raise ValueError(f"{text!r} needs a header's name or same-path after the '+', as in 503+retry-after")
+    if condition == "same-path":
+        return Entry(parse_statuses(status), same_path=True)
+    return Entry(parse_statuses(status), header=condition.encode() or None)
+
+
+class Answer(msgspec.Struct, frozen=True, gc=False):
+    status: int
+    headers: Headers
+    stated: bytes | None  # its Oncegate-Outcome
+    body: bytes | None  # None if it is too large, or no rule asks for it
+
+
+class OutcomeRules:
+    def __init__(self, *, release_on: Iterable[Entry], unknown_on: Iterable[Entry], prefix: list[bytes]) -> None:
+        """`prefix` is the path of the upstream's URL."""
+        self._prefix = prefix
+        self._by_status: dict[int, list[tuple[Entry, Outcome]]] = {}
+        for entries, outcome in ((release_on, Outcome.NOT_ACTED), (unknown_on, Outcome.IN_DOUBT)):
+            for entry in entries:
+                for status in entry.statuses:
+                    self._by_status.setdefault(status, []).append((entry, outcome))
+        self.body_statuses = {
+            status for status, rules in self._by_status.items() if any(entry.pointer for entry, _ in rules)
+        }
+
+    def judge(self, request: Request, answer: Answer) -> Outcome:
+        """The first that applies: the API's own word, `release_on`, `unknown_on`, and else that it acted."""
+        if answer.stated is not None:
+            return _STATED.get(answer.stated.lower(), Outcome.IN_DOUBT)
+        for entry, outcome in self._by_status.get(answer.status, ()):
+            if self._matches(entry, request, answer):
+                return outcome
+        return Outcome.ACTED
+
+    def _matches(self, entry: Entry, request: Request, answer: Answer) -> bool:
+        if entry.header:
+            return bool(values_of(answer.headers, entry.header))
+        if entry.same_path:
+            return _redirected_to(request, answer.headers) in (request.segments, self._prefix + request.segments)
+        return entry.pointer is None or _has_value(answer, entry.pointer, entry.values)
+
+
+def _redirected_to(request: Request, headers: Headers) -> list[bytes] | None:
+    """Frameworks redirect to the same path to add a slash or to move to https, before any handler runs."""
+    locations = values_of(headers, b"location")
+    if len(locations) != 1:
+        return None
+    try:
+        return split_path(urlsplit(urljoin(b"http://host" + request.path, locations[0])).path)
+    except ValueError:
+        return None
+
+
+def _has_value(answer: Answer, pointer: Pointer, values: frozenset[str]) -> bool:
+    body = answer.body
+    if body and values_of(answer.headers, b"content-encoding"):
+        body = unzip(body, MAX_JUDGED) or body
+    try:
+        value = documents.lookup(documents.parse(body or b"")[0], pointer)
+    except ValueError:
+        return False
+    if value is None or value is documents.AMBIGUOUS:
+        return False
+    return not values or (value if isinstance(value, str) else documents.canonical(value, ()).decode()) in values

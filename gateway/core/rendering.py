@@ -1,0 +1,130 @@
+"""A Problem as its reader wants it: an RFC 9457 document, plain JSON, or a page for a person."""
+
+import html
+import re
+
+import msgspec
+
+from gateway.core import cors
+from gateway.core.headers import Headers, values_of
+from gateway.core.problems import KINDS, Problem
+from gateway.core.request import Head
+from gateway.core.rules import Rules
+
+_PROBLEM, _JSON, _HTML = b"application/problem+json", b"application/json", b"text/html"
+_QUALITY = re.compile(rb";\s*q=([01]?\.[0-9]+|[01])")
+_DEFAULT_KEY_HEADERS = (b"idempotency-key", b"x-idempotency-key")
+_EXPOSED = b"Retry-After, X-Request-Id, X-Should-Retry, Stripe-Should-Retry, Proxy-Status"
+
+# SDKs in Stripe's style choose their exception class by `error.type`.
+_IDEMPOTENCY_ERRORS = {"key_reused", "caller_changed", "request_in_progress", "response_not_stored"}
+
+_ALREADY_SENT = "This form was already sent"
+_STILL_WORKING = "This is taking a while", "It is still being worked on. Reload this page in a moment: that is safe."
+_START_AGAIN = "This could not be sent", "Nothing has happened. Go back, reload the page and try again."
+_PAGES = {
+    "key_reused": (_ALREADY_SENT, "It was not sent again. To send something new, open the form afresh."),
+    "caller_changed": (_ALREADY_SENT, "It was not sent again. Check whether it went through before you start anew."),
+    "response_not_stored": (_ALREADY_SENT, "It was not sent again, and its result can't be shown here."),
+    "request_in_progress": (_ALREADY_SENT, _STILL_WORKING[1]),
+    "upstream_timeout": _STILL_WORKING,
+    "caller_unverified": ("Please sign in", "Nothing has happened. Sign in, and then try again."),
+    "request_too_large": ("This is too large to send", "Nothing has happened. Go back and send less."),
+    "key_missing": _START_AGAIN,
+    "key_invalid": _START_AGAIN,
+    "bad_request": _START_AGAIN,
+    "headers_too_large": _START_AGAIN,
+}
+_TRY_LATER = "This is not working just now", "Reload this page in a moment: that is safe."
+_UNSURE = (
+    "We can't tell whether this went through",
+    "Don't send it again until you have checked, or have asked support.",
+)
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<meta name="color-scheme" content="light dark">
+<style>body {{font: 1.1rem/1.5 system-ui; max-width: 34rem; margin: 15vh auto; padding: 0 1rem}}</style>
+<h1>{title}</h1>
+<p>{advice}</p>
+<p><small>For support: {code}, {request_id}</small></p>
+</html>
+"""
+
+
+def render(problem: Problem, head: Head, *, request_id: str, rules: Rules | None) -> tuple[int, Headers, bytes]:
+    kind = KINDS[problem.code]
+    status = kind.status
+    if rules and rules.webhook and problem.retry and status < 500:
+        status = 503  # SNS, for one, drops an event that gets a 4xx
+    media_type = _media_type(b",".join(values_of(head.headers, b"accept")).lower())
+    body = _page(problem, request_id) if media_type == _HTML else _document(problem, status, request_id)
+    retry = b"true" if problem.retry else b"false"
+    headers = [
+        (b"Content-Type", b"text/html; charset=utf-8" if media_type == _HTML else media_type),
+        (b"Content-Length", b"%d" % len(body)),
+        (b"Cache-Control", b"no-store"),
+        (b"Proxy-Status", f'oncegate; error={kind.proxy_error}; details="{problem.code}"'.encode()),
+        (b"Stripe-Should-Retry", retry),
+        (b"X-Should-Retry", retry),
+        (b"X-Request-Id", request_id.encode("latin-1")),
+    ]
+    if problem.retry:
+        headers.append((b"Retry-After", b"1"))
+    if status == 401:  # HTTP asks for one, and OAuth clients refresh their token on it
+        headers.append((b"WWW-Authenticate", b'Bearer error="invalid_token"'))
+    key_headers = rules.sameness.key.headers if rules else _DEFAULT_KEY_HEADERS
+    if allowed := cors.consent(head.method, head.headers, key_headers):
+        headers += [*allowed, (b"Access-Control-Expose-Headers", _EXPOSED)]
+    return status, headers, body
+
+
+def _media_type(accept: bytes) -> bytes:
+    ranges = {}
+    for entry in accept.split(b","):
+        quality = _QUALITY.search(entry)
+        ranges[entry.partition(b";")[0].strip()] = float(quality[1]) if quality else 1.0
+
+    def wanted(media_type: bytes) -> float:
+        return next(
+            (ranges[name] for name in (media_type, media_type.partition(b"/")[0] + b"/*", b"*/*") if name in ranges), 0
+        )
+
+    # Java's HttpURLConnection asks for HTML and GIFs unless it is told otherwise, and is no person.
+    if wanted(_HTML) > max(wanted(_PROBLEM), wanted(_JSON)) and b"image/gif" not in ranges:
+        return _HTML
+    return _JSON if wanted(_JSON) and not wanted(_PROBLEM) else _PROBLEM
+
+
+def _document(problem: Problem, status: int, request_id: str) -> bytes:
+    code, detail = problem.code, problem.detail
+    family = (
+        "idempotency_error"
+        if code in _IDEMPOTENCY_ERRORS
+        else "api_error"
+        if status >= 500
+        else "invalid_request_error"
+    )
+    document = {
+        "type": f"urn:oncegate:problem:{code}",
+        "title": KINDS[code].title,
+        "status": status,
+        "detail": detail,
+        "message": detail,  # which is all that many SDKs show
+        "code": code,
+        "request_id": request_id,
+        # Without this object, Stripe's Node SDK returns an error body as a success.
+        "error": {"type": family, "code": code, "message": detail},
+    }
+    if problem.original_status is not None:
+        document["original_status"] = problem.original_status
+    return msgspec.json.encode(document) + b"\n"
+
+
+def _page(problem: Problem, request_id: str) -> bytes:
+    title, advice = _PAGES.get(problem.code, _TRY_LATER if problem.retry else _UNSURE)
+    if problem.code == "upstream_timeout" and not problem.retry:  # no key protects it
+        title, advice = _UNSURE
+    return _PAGE.format(title=title, advice=advice, code=problem.code, request_id=html.escape(request_id)).encode()

@@ -1,0 +1,151 @@
+"""The instances behind one of an upstream's URLs: one for each address of its name, each with its health."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import socket
+import ssl
+from math import inf
+from time import monotonic
+
+import httpx
+
+from gateway.aio.tasks import Tasks
+from gateway.config.upstream_schema import UpstreamSettings, UpstreamUrl
+from gateway.http.client.pool import Address, Pool, Tls
+from gateway.http.client.transport import fetch
+from gateway.telemetry.log import event
+
+_RESOLVE_EVERY = 5.0
+_PROBE_EVERY = 0.5
+_PROBE_TIMEOUT = 2.0
+_MAX_HEALTH_BODY = 1024 * 1024
+
+
+class Peer(Pool):
+    authority = b""  # its own name, as a Host
+    failing = False  # its last health check failed
+    watcher: asyncio.Task[None] | None = None
+
+    @property
+    def up(self) -> bool:
+        return not self.refusing and not self.failing
+
+
+class PeerGroup:
+    def __init__(self, url: UpstreamUrl, settings: UpstreamSettings, tls: ssl.SSLContext | None) -> None:
+        self.url = url
+        self._settings = settings
+        self._tls = Tls(tls, url.host) if tls else None
+        self._tasks = Tasks()
+        self._resolving: asyncio.Task[None] | None = None
+        self._watching = False
+        self.peers: list[Peer] = []
+        self.trouble = ""  # why its name has no address
+        self.fresh_until = -inf
+        self.is_named = url.port is not None and not _is_address(url.host)
+        if not self.is_named:
+            self._set_addresses([Address(url.host, url.port)])
+            self.fresh_until = inf
+
+    def inherit(self, before: "PeerGroup") -> None:
+        """For a reload. The connections are new, since the certificates may be."""
+        self._set_addresses([peer.address for peer in before.peers])
+        for peer, old in zip(self.peers, before.peers, strict=True):
+            peer.refusing, peer.failing = old.refusing, old.failing and self._settings.health is not None
+
+    def start(self) -> None:
+        self._watching = True
+        for peer in self.peers:
+            self.watch(peer)
+        if self._settings.health and self.is_named:
+            self._tasks.spawn(self._keep_resolving())
+
+    def close(self) -> None:
+        """Running requests can finish, and so can a look-up of the name that they wait for."""
+        self._watching = False
+        for peer in self.peers:
+            _retire(peer)
+
+    def resolve(self) -> asyncio.Task[None]:
+        """Looks the name up again, unless that is under way. After a failure the known addresses stay."""
+        if self._resolving is None or self._resolving.done():
+            self._resolving = self._tasks.spawn(self._resolve())
+        return self._resolving
+
+    async def _resolve(self) -> None:
+        host, port = self.url.host, self.url.port
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            self.trouble = f"can't resolve {host}: {error}"
+        else:
+            self._set_addresses(list(dict.fromkeys(Address(str(entry[4][0]), port) for entry in found)))
+        self.fresh_until = monotonic() + _RESOLVE_EVERY
+
+    async def _keep_resolving(self) -> None:
+        while self._watching:
+            await self.resolve()
+            await asyncio.sleep(_RESOLVE_EVERY)
+
+    def _set_addresses(self, addresses: list[Address]) -> None:
+        known = {peer.address: peer for peer in self.peers}
+        self.peers = [
+            known.pop(address)
+            if address in known
+            else Peer(address, tls=self._tls, keep_alive=self._settings.keep_alive)
+            for address in addresses
+        ]
+        for peer in known.values():
+            _retire(peer)
+        for peer in self.peers:
+            peer.authority = self.url.authority
+            self.watch(peer)
+
+    def watch(self, peer: Peer) -> None:
+        """Checks on a peer for as long as it refuses connections, or for good if there is a health check."""
+        idle = peer.watcher is None or peer.watcher.done()
+        if self._watching and idle and peer in self.peers and (peer.refusing or self._settings.health):
+            peer.watcher = self._tasks.spawn(self._watch(peer))
+
+    async def _watch(self, peer: Peer) -> None:
+        health, was_up = self._settings.health, True
+        while True:
+            if health:
+                peer.failing = not await self._is_healthy(peer, health.path, max(health.every, 1))
+            if peer.up != was_up:
+                was_up = peer.up
+                if was_up:
+                    event("peer_up", f"The upstream at {peer.address} is back")
+                else:
+                    why = "refuses connections" if peer.refusing else "fails its health check"
+                    event("peer_down", f"The upstream at {peer.address} {why}", logging.WARNING)
+            if not health and peer.up:
+                return
+            await asyncio.sleep(health.every if health else _PROBE_EVERY)
+            if not health and peer.refusing:
+                with contextlib.suppress(OSError):
+                    (await peer.connect(_PROBE_TIMEOUT)).close()
+
+    async def _is_healthy(self, peer: Peer, path: str, seconds: float) -> bool:
+        headers = [(b"Host", self._settings.fixed_host or peer.authority), (b"User-Agent", b"oncegate-health")]
+        request = httpx.Request("GET", self.url.prefix + path, headers=headers)
+        try:
+            return (await fetch(peer, request, seconds=seconds, limit=_MAX_HEALTH_BODY)).status < 400
+        except httpx.HTTPError:
+            return False
+
+
+def _retire(peer: Peer) -> None:
+    if peer.watcher:
+        peer.watcher.cancel()
+    peer.close()
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
