@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 REDIS := redis-server redis-sentinel ps:procps
+POSTGRES := initdb:postgresql
 
-.PHONY: run test lint format docs chaos endurance bench tools pins
+.PHONY: run test lint format docs chaos backlog endurance bench tools pins
 
 run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
 	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
@@ -26,8 +27,12 @@ docs: .venv/.dev  ## Rewrites what is generated from the settings
 	$(BIN)/python -m scripts.reference
 
 chaos: .venv/.dev
-	@scripts/need $(REDIS)
+	@scripts/need $(REDIS) $(POSTGRES)
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+backlog: .venv/.dev  ## 100,000 unknown keys settle while new ones are served
+	@scripts/need $(REDIS)
+	$(BIN)/python -m bench.backlog $(ARGS)
 
 endurance: .venv/.dev  ## One worker under a memory cap; needs root, for the cgroup
 	$(BIN)/python -m bench.endurance
@@ -40,7 +45,9 @@ bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
 tools:
-	@scripts/need $(REDIS) curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver
+	@scripts/need $(REDIS) curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
+		$(POSTGRES) node:nodejs npm
+	@test -d tests/apps/node_modules || npm ci --silent --prefix tests/apps
 
 pins:  ## Moves every pin to its newest allowed version
 	rm -rf .venv && $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --editable '.[dev]'

@@ -16,6 +16,9 @@ from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
+from bench.measure import peak_mib
+from gateway.config.schema import Limits
+from gateway.runtime.capacity import capacity
 from tests.harness import client
 from tests.harness.gateway import Gateway
 from tests.harness.processes import children_of, wait_for
@@ -89,16 +92,18 @@ def large_uploads(gateway, upstream):
 
 
 def waiting_duplicates(gateway, upstream):
+    count = min(5000, capacity(Limits()).requests - 1)  # the machine's limit on open files may allow fewer
     for size in (60_000, 1_000_000):  # a response that comes with the claim, and one that is loaded
-        wait_together(gateway, upstream, size)
+        wait_together(gateway, upstream, size, count)
+    return f"; {count} waited at once"
 
 
-def wait_together(gateway, upstream, size):
+def wait_together(gateway, upstream, size, count):
     upstream.gate.clear()
     upstream.handler, before = upstream.default, upstream.count
     with contextlib.ExitStack() as stack:
-        wires = [stack.enter_context(gateway.begin(f"/charges?hold&size={size}", size)) for _ in range(5001)]
-        wait_for(lambda: gateway.metric("waiting") == 5000)
+        wires = [stack.enter_context(gateway.begin(f"/charges?hold&size={size}", size)) for _ in range(count + 1)]
+        wait_for(lambda: gateway.metric("waiting") == count)
         upstream.gate.set()
         answers = [
             (answer.status, answer.header("X-Id"), len(answer.body)) for answer in map(client.Wire.answer, wires)
@@ -149,10 +154,6 @@ def small_disk(folder):
         yield
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def peak_mib(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
 
 
 def endure(upstream, trials, cramped):

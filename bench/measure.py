@@ -74,3 +74,7 @@ def _measure(rig, server, workload, connections, seconds):
 def medians(runs):
     summary = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     return summary | {"errors": sum(run["errors"] for run in runs)}
+
+
+def peak_mib(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024

@@ -56,6 +56,7 @@ routes:                            # the first match wins; no match means the de
   - name: refunds
     path: /v1/charges/{id}/refunds # {name} is one segment, a final /** any rest; `host:` is optional
     require_key: true
+    labels: {charge: "path:id"}    # to find an unknown key's operation; `settle` does so for you: docs/settling.md
   - name: github
     path: /hooks/github
     preset: github

@@ -10,6 +10,7 @@ from gateway.config.loading import Sources
 from gateway.config.schema import Settings
 from gateway.http.asgi import App, Receive, Scope, Send
 from gateway.runtime.service import Service
+from gateway.runtime.settling import Settling
 from gateway.runtime.sweeping import sweep_forever
 from gateway.store.contract import StoreRefused, StoreUnavailable
 from gateway.telemetry.exposition import Health
@@ -51,7 +52,9 @@ class _Embedded:
             raise
         except StoreUnavailable as error:
             event("store_down", f"The store is down, and keyed requests get 503 until it is up: {error}", logging.ERROR)
-        self._tasks.spawn(sweep_forever(service.store, self._settings.store, Health("", store_up=True)))
+        health = Health("", store_up=True)
+        self._tasks.spawn(sweep_forever(service.store, self._settings.store, health))
+        self._tasks.spawn(Settling(service.store, self._settings, health).run())
         return service
 
     async def _live(self, receive: Receive, send: Send) -> None:

@@ -8,6 +8,7 @@ from gateway.config.loading import SECTIONS
 from gateway.config.rule_schema import BodyRule, FirstOf, Ignore, RuleSettings
 from gateway.config.schema import RouteSettings, Settings
 from gateway.config.section import settings_of
+from gateway.config.settle_schema import SettleSettings
 from gateway.config.upstream_schema import HealthCheck
 
 PAGE = Path(__file__).parents[1] / "docs/configuration.md"
@@ -16,6 +17,7 @@ _TABLES = {
     **{name: [(f"{name}.", model)] for name, model in SECTIONS.items()},
     "defaults": [("", RuleSettings), ("key.", FirstOf), ("fingerprint.", Ignore)],
     "upstream": [("upstream.", SECTIONS["upstream"]), ("upstream.health.", HealthCheck)],
+    "settle": [("settle.", SettleSettings)],
     "body": [("", BodyRule)],
     "caller": [("caller.", CallerSettings), ("caller.jwt.", Jwt), ("caller.auth.", Auth)],
     "routes": [("", RouteSettings)],

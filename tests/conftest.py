@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.harness.gateway import TOKEN, Gateway
+from tests.harness.postgres import Postgres
 from tests.harness.redis import Redis
 from tests.harness.upstream import Upstream
 
@@ -43,6 +44,13 @@ def upstream():
 @pytest.fixture(scope="session")
 def shared_redis(tmp_path_factory):
     server = Redis(tmp_path_factory.mktemp("redis")).start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="session")
+def shared_postgres(tmp_path_factory):
+    server = Postgres(tmp_path_factory.mktemp("postgres")).start()
     yield server
     server.kill()
 

@@ -30,7 +30,7 @@ groups:
 
       - alert: OncegateUnknownKeysSurge
         # Every gateway reports the same store, so max and not sum.
-        expr: max by (job) (oncegate_unknown_keys - min_over_time(oncegate_unknown_keys[15m])) >= 20
+        expr: max by (job) (oncegate_stuck_keys - min_over_time(oncegate_stuck_keys[15m])) >= 20
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -38,12 +38,29 @@ groups:
           runbook: docs/runbook.md#oncegateunknownkeyssurge
 
       - alert: OncegateUnknownKeys
-        expr: max by (job) (oncegate_unknown_keys) > 0
+        expr: max by (job) (oncegate_stuck_keys) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
           summary: A key waits for a person to say whether its request ran
           runbook: docs/runbook.md#oncegateunknownkeys
+
+      - alert: OncegateSettlingFails
+        expr: |
+          sum by (job, by) (rate(oncegate_settle_errors_total[6m])) > 0
+            unless sum by (job, by) (rate(oncegate_settled_total[6m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A fence or a look-up gives no usable answer
+          runbook: docs/runbook.md#oncegatesettlingfails
+
+      - alert: OncegateUnfencedRoute
+        expr: max by (job) (oncegate_unfenced_routes) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A handler works outside its route's fence
+          runbook: docs/runbook.md#oncegateunfencedroute
 
       - alert: OncegatePendingWrites
         expr: oncegate_pending_writes > 0

@@ -49,7 +49,7 @@ tests:
   - name: an old backlog with one more, then a surge
     interval: 1m
     input_series:
-      - {series: 'oncegate_unknown_keys{job="oncegate"}', values: 50x10 51x10 90x10}
+      - {series: 'oncegate_stuck_keys{job="oncegate"}', values: 50x10 51x10 90x10}
     alert_rule_test:
       - {alertname: OncegateUnknownKeysSurge, eval_time: 20m, exp_alerts: []}
       - alertname: OncegateUnknownKeysSurge
@@ -63,7 +63,7 @@ tests:
   - name: an owner turns up, and later one doesn't
     interval: 1m
     input_series:
-      - {series: 'oncegate_unknown_keys{job="oncegate"}', values: 0 1 0 0 1x10}
+      - {series: 'oncegate_stuck_keys{job="oncegate"}', values: 0 1 0 0 1x10}
     alert_rule_test:
       - {alertname: OncegateUnknownKeys, eval_time: 3m, exp_alerts: []}
       - alertname: OncegateUnknownKeys
@@ -147,3 +147,36 @@ tests:
             exp_annotations:
               summary: The config file has a mistake, and the next start would fail
               runbook: docs/runbook.md#oncegatereloadfailed
+
+  - name: a crash whose keys are being settled wakes nobody, and a fence that keeps failing does
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_unknown_keys{job="oncegate"}', values: 0 200x40}
+      - {series: 'oncegate_stuck_keys{job="oncegate"}', values: 0x41}
+      - {series: 'oncegate_settle_errors_total{job="oncegate",by="fence"}', values: 0+10x41}
+      - {series: 'oncegate_settled_total{job="oncegate",by="fence",action="release"}', values: 0+5x19 100x21}
+    alert_rule_test:
+      - {alertname: OncegateUnknownKeys, eval_time: 10m, exp_alerts: []}
+      - {alertname: OncegateUnknownKeysSurge, eval_time: 10m, exp_alerts: []}
+      - {alertname: OncegateSettlingFails, eval_time: 20m, exp_alerts: []}
+      - alertname: OncegateSettlingFails
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: oncegate, by: fence, severity: warning}
+            exp_annotations:
+              summary: A fence or a look-up gives no usable answer
+              runbook: docs/runbook.md#oncegatesettlingfails
+
+  - name: a route is marked
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_unfenced_routes{job="oncegate"}', values: 0 0 1 1}
+    alert_rule_test:
+      - {alertname: OncegateUnfencedRoute, eval_time: 1m, exp_alerts: []}
+      - alertname: OncegateUnfencedRoute
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: critical}
+            exp_annotations:
+              summary: A handler works outside its route's fence
+              runbook: docs/runbook.md#oncegateunfencedroute

@@ -63,7 +63,15 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None) -> Starlette
             for name, route in counts.routes.items()
         ]
         gauges = {"in_flight": counts.in_flight, "waiting": counts.waiting, "pending_writes": counts.pending_writes}
-        return JSONResponse({"version": __version__, **asdict(report.health), **gauges, "routes": routes})
+        return JSONResponse(
+            {
+                "version": __version__,
+                **asdict(report.health),
+                "stuck_keys": report.health.stuck,
+                **gauges,
+                "routes": routes,
+            }
+        )
 
     async def reload(_: Request) -> Response:
         try:

@@ -11,8 +11,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from gateway.admin.records import MAX_RESOLUTION, Declined, KeyAdmin, View, resolution
-from gateway.core.headers import parse_line
 from gateway.core.life import State
+from gateway.core.settling import Described
 from gateway.telemetry.log import event
 
 
@@ -29,14 +29,12 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     state: State | None = None
     status: int | None = None
     route: str | None = None
+    label: str | None = None  # it may be repeated
     limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 100
 
 
-class _Answer(msgspec.Struct, forbid_unknown_fields=True):
-    status: int
-    headers: list[str] = []
-    body: str = ""
-    body_base64: bytes = b""
+class _Answer(Described, forbid_unknown_fields=True):
+    pass
 
 
 def key_routes(keys: KeyAdmin) -> list[Route]:
@@ -45,7 +43,9 @@ def key_routes(keys: KeyAdmin) -> list[Route]:
         if (key := request.path_params.get("key", query.key)) is not None:
             return JSONResponse({"records": await keys.show(key, query.id)})
         records: list[View] = []
-        async with contextlib.aclosing(keys.search(query.state, query.status, query.route)) as found:
+        labels = request.query_params.getlist("label")
+        search = keys.search(query.state, status=query.status, route=query.route, labels=labels)
+        async with contextlib.aclosing(search) as found:
             async for record in found:
                 if len(records) == query.limit:
                     return JSONResponse({"records": records, "more": True})
@@ -58,19 +58,25 @@ def key_routes(keys: KeyAdmin) -> list[Route]:
 
     async def resolve(request: Request) -> JSONResponse:
         try:
-            answer = msgspec.json.decode(await _body(request), type=_Answer)
-            headers = [parse_line(line) for line in answer.headers]
+            status, headers, body = msgspec.json.decode(await _body(request), type=_Answer).response()
         except (msgspec.DecodeError, ValueError) as error:
             raise Declined(
                 "invalid", f'Send {{"status": 201, "headers": ["Name: value"], "body": "..."}}: {error}'
             ) from None
-        if answer.body and answer.body_base64:
-            raise Declined("invalid", "Send body or body_base64, not both")
-        response = resolution(answer.status, headers, answer.body_base64 or answer.body.encode())
+        response = resolution(status, headers, body or b"")
         record = await keys.pick(request.path_params["key"], _query(request).id, resolving=True)
         return JSONResponse(await keys.change(record, response, _auditor(request)))
 
+    async def marks(_: Request) -> JSONResponse:
+        return JSONResponse({"marks": await keys.marks()})
+
+    async def clear(request: Request) -> JSONResponse:
+        await keys.clear_mark(_query(request).route or "", _auditor(request))
+        return JSONResponse({"cleared": True})
+
     return [
+        Route("/fence", marks),
+        Route("/fence/clear", clear, methods=["POST"]),
         Route("/keys", read),
         Route("/keys/{key:key}", read),
         Route("/keys/{key:key}/release", release, methods=["POST"]),

@@ -7,9 +7,12 @@ from typing import Any
 
 from gateway.config.schema import StoreSettings
 from gateway.core.digest import key_digest
-from gateway.core.headers import BODILESS, HOP_BY_HOP, Headers, values_of, without
+from gateway.core.headers import Headers
 from gateway.core.life import State
-from gateway.store.contract import OPERATOR, Completion, Record, Store, Unreadable
+from gateway.core.settling import SETTLED_BY, Given, given
+from gateway.engine.settling.marks import Marks
+from gateway.engine.settling.settler import completion_for
+from gateway.store.contract import Record, Store, Unreadable
 from gateway.store.encoding import Response, Sealer, decode_meta
 from gateway.telemetry.log import timestamp
 
@@ -35,13 +38,21 @@ class KeyAdmin:
         self._store = store
         self._namespace = settings.namespace
         self._sealer = Sealer(settings.encryption_keys)
+        self._marks = Marks(store, settings.namespace)
 
-    async def search(self, state: State | None, status: int | None, route: str | None) -> AsyncGenerator[View, None]:
+    async def search(
+        self, state: State | None, *, status: int | None, route: str | None, labels: list[str]
+    ) -> AsyncGenerator[View, None]:
+        if not all("=" in label for label in labels):
+            raise Declined("invalid", "Write a label as name=value")
+        pairs = {label.partition("=")[::2] for label in labels}
+
         def wanted(record: Record) -> bool:
             return (
                 state in (None, record.state)
                 and status in (None, record.status)
                 and (route is None or decode_meta(record.meta).route == route)
+                and (not pairs or pairs <= decode_meta(record.meta).labels.items())
             )
 
         lapsed = []
@@ -83,12 +94,9 @@ class KeyAdmin:
             )
         return record
 
-    async def change(self, record: Record, response: Response | None, audit: Callable[[str, View], None]) -> View:
+    async def change(self, record: Record, response: Given | None, audit: Callable[[str, View], None]) -> View:
         """Resolves the record with `response`, or releases it. Either way its old owner's token stops working."""
-        completion = None
-        if response:
-            payload = self._sealer.seal(response, record.ref, record.fingerprint)
-            completion = Completion(response.status, payload, decode_meta(record.meta).ttl)
+        completion = response and completion_for(record, response, by="operator", sealer=self._sealer)
         if not await self._store.overrule(record, completion):
             raise Declined("conflict", "The record has changed just now; its owner may have turned up. Look again")
         before = view(record)
@@ -98,6 +106,18 @@ class KeyAdmin:
         }  # fmt: skip
         audit(f"An operator {result['action']}d a key", result)
         return result
+
+    async def marks(self) -> list[View]:
+        views = map(view, (await self._marks.find()).values())
+        return [{name: one[name] for name in ("route", "since", "method", "path", "request_id")} for one in views]
+
+    async def clear_mark(self, route: str, audit: Callable[[str, View], None]) -> None:
+        mark = (await self._marks.find()).get(route)
+        if mark is None:
+            raise Declined("not_found", "No route of this name is marked")
+        if not await self._marks.clear(mark):
+            raise Declined("conflict", "The mark has been set again just now")
+        audit("An operator cleared a route's mark", {"action": "clear", "route": route})
 
     async def _find(self, key: str, record_id: str | None) -> list[Record]:
         records = await self._store.find(self._namespace, key_digest(key))
@@ -118,20 +138,13 @@ class KeyAdmin:
         return [found[0] for record in lapsed if (found := await self._store.load(record.ref))]
 
 
-def resolution(status: int, headers: Headers, body: bytes) -> Response:
-    """The response that an operator gives, with the framing that a replay needs."""
-    if not 200 <= status <= 599:
-        raise Declined("invalid", "The status must be from 200 to 599")
+def resolution(status: int, headers: Headers, body: bytes) -> Given:
     if len(body) > MAX_RESOLUTION:
         raise Declined("invalid", f"The body may have at most {MAX_RESOLUTION:,} bytes")
-    headers = without(headers, HOP_BY_HOP | {b"content-length"})
-    if status in BODILESS:
-        if body:
-            raise Declined("invalid", f"A {status} response has no body")
-        return Response(status, headers, b"")
-    if body and not values_of(headers, b"content-type") and body.lstrip()[:1] in (b"{", b"["):
-        headers.append((b"Content-Type", b"application/json"))
-    return Response(status, [*headers, (b"Content-Length", b"%d" % len(body))], body)
+    try:
+        return given(status, headers, body)
+    except ValueError as error:
+        raise Declined("invalid", str(error)) from None
 
 
 def view(record: Record) -> View:
@@ -149,7 +162,10 @@ def view(record: Record) -> View:
         "created": timestamp(int(record.created)),
         "since": timestamp(int(record.created if record.state is State.IN_FLIGHT else record.since)),
         "expires": timestamp(int(record.expires)) if record.expires else None,
-        "resolved_by_operator": record.token == OPERATOR,
+        "resolved_by_operator": SETTLED_BY.get(record.token) == "operator",
+        "settled_by": SETTLED_BY.get(record.token),
+        "attempt": record.token.hex() if meta.fenced and record.token not in SETTLED_BY else None,
+        "labels": meta.labels,
     }
 
 

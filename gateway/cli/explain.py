@@ -13,7 +13,7 @@ from gateway.core.admission import Pass, Refuse, admit
 from gateway.core.callers.names import Kind
 from gateway.core.callers.rule import FieldName
 from gateway.core.headers import values_of
-from gateway.core.matching import Matcher, refuse_climbing
+from gateway.core.matching import Matcher, refuse_target
 from gateway.core.problems import Problem
 from gateway.core.request import Head, Peer, Request, parse_request
 
@@ -58,8 +58,7 @@ def explain(
 
 def _decide(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object]]:
     try:
-        if plan.upstream.urls[0].prefix:
-            refuse_climbing(request)
+        refuse_target(request, plan.rules)
     except Problem as problem:
         return [("Result", f"refused: {problem.code}"), ("Reason", problem.detail)]
     observing = plan.rules.mode == "observe"
@@ -74,6 +73,8 @@ def _decide(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object
         ("Key", admission.identity.key),
         ("Key kind", "random" if admission.identity.random else "plain"),
         ("Fingerprint", admission.identity.fingerprint.hex()),
+        *((f"Label {name}", value) for name, value in (admission.identity.labels or {}).items()),
+        *([("Look-up", admission.identity.lookup or "none: a value is missing")] if plan.rules.sameness.lookup else []),
         ("Caller rule", "stable" if plan.rules.caller.stable else "not stable"),
         ("Result", result + _UNCHECKED.get(plan.rules.caller.kind, "")),
     ]

@@ -19,9 +19,9 @@ from gateway.cli.common import Config, HeaderLines, Store, fail, headers_from, r
 from gateway.cli.records import LIST_HEAD, print_line, print_record
 from gateway.config.loading import Sources
 from gateway.core.life import State
+from gateway.core.settling import Given
 from gateway.core.text import printable
 from gateway.store.contract import StoreUnavailable
-from gateway.store.encoding import Response
 from gateway.store.opening import make_store
 from gateway.telemetry.log import now
 
@@ -44,6 +44,7 @@ def list_keys(
         typer.Option(metavar="N", help="Only responses with this status, or unknown keys that were answered with it."),
     ] = None,
     route: Annotated[str | None, typer.Option(metavar="NAME", help="Only this route's records.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only records with this label.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many.")] = None,
     config: Config = None,
     store: Store = None,
@@ -54,7 +55,7 @@ def list_keys(
 
     async def work(keys: KeyAdmin) -> None:
         count = 0
-        async with aclosing(keys.search(state, status, route)) as records:
+        async with aclosing(keys.search(state, status=status, route=route, labels=label or [])) as records:
             async for record in records:
                 if as_json:
                     print(",\n" if count else "[\n", json.dumps(record), end="")
@@ -70,7 +71,7 @@ def list_keys(
         elif not count:
             print("No records match.")
 
-    _with_store(config, store, namespace, as_json, work)
+    with_store(config, store, namespace, work=work, as_json=as_json)
 
 
 @app.command()
@@ -94,7 +95,7 @@ def show(
         if len(records) > 1:
             print(f"{len(records)} records have this key. To see one's response, add --id.")
 
-    _with_store(config, store, namespace, as_json, work)
+    with_store(config, store, namespace, work=work, as_json=as_json)
 
 
 @app.command()
@@ -108,7 +109,13 @@ def release(
     as_json: Json = False,
 ) -> None:
     """Forget a key, so that its next request runs. For a request that did not take effect."""
-    _with_store(config, store, namespace, as_json, lambda keys: _change(keys, key, record_id, None, yes, as_json))
+    with_store(
+        config,
+        store,
+        namespace,
+        work=lambda keys: _change(keys, key, record_id, response=None, yes=yes, as_json=as_json),
+        as_json=as_json,
+    )
 
 
 @app.command()
@@ -128,24 +135,24 @@ def resolve(
     headers, content = headers_from(header), read_file(body, MAX_RESOLUTION) if body else b""
 
     async def work(keys: KeyAdmin) -> None:
-        await _change(keys, key, record_id, resolution(status, headers, content), yes, as_json)
+        await _change(keys, key, record_id, response=resolution(status, headers, content), yes=yes, as_json=as_json)
 
-    _with_store(config, store, namespace, as_json, work)
+    with_store(config, store, namespace, work=work, as_json=as_json)
 
 
 async def _change(
-    keys: KeyAdmin, key: str, record_id: str | None, response: Response | None, yes: bool, as_json: bool
+    keys: KeyAdmin, key: str, record_id: str | None, *, response: Given | None, yes: bool, as_json: bool
 ) -> None:
     record = await keys.pick(key, record_id, resolving=response is not None)
     if not yes:
         print_record(view(record), sys.stderr)
         if response:
-            _confirm(f"Answer every retry with {response.status} and {len(response.body or b''):,} bytes?")
+            confirm(f"Answer every retry with {response.status} and {len(response.body or b''):,} bytes?")
         else:
-            _confirm(
+            confirm(
                 f"Release it? Its next request will run{' a second time' if record.state is State.COMPLETED else ''}."
             )
-    result = await keys.change(record, response, _audit)
+    result = await keys.change(record, response, audit)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -156,13 +163,13 @@ async def _change(
         )
 
 
-def _confirm(question: str) -> None:
+def confirm(question: str) -> None:
     print(question, "[y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         fail("nothing was changed. To go ahead without the question, pass --yes")
 
 
-def _audit(message: str, fields: View) -> None:
+def audit(message: str, fields: View) -> None:
     user = os.environ.get("SUDO_USER") or str(os.getuid())
     with suppress(KeyError, ValueError):  # a container's user may have no name
         user = pwd.getpwuid(int(user)).pw_name
@@ -179,10 +186,11 @@ def _audit(message: str, fields: View) -> None:
     syslog.syslog(syslog.LOG_NOTICE, line)
 
 
-def _with_store(
+def with_store(
     config: Path | None,
     url: str | None,
     namespace: str | None,
+    *,
     as_json: bool,
     work: Callable[[KeyAdmin], Awaitable[None]],
 ) -> None:

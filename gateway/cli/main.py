@@ -7,7 +7,7 @@ from typing import Annotated, cast
 import typer
 
 from gateway import __version__
-from gateway.cli import check, demo, explain, keys, run
+from gateway.cli import check, demo, explain, fence, keys, run
 from gateway.config.document import ConfigError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 for command in (run.run, demo.demo, check.check, explain.explain, check.schema):
     app.command()(command)
 app.add_typer(keys.app, name="keys")
+app.add_typer(fence.app, name="fence")
 
 
 def _show_version(wanted: bool) -> None:

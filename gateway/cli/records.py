@@ -12,17 +12,21 @@ _MEANING = {
     "in_flight": "it is running now",
     "unknown": "it may have run: ask the upstream, then resolve or release it",
     "completed": "it ran",
+    "operator": "resolved by an operator",
+    "fence": "it ran, says the fence",
+    "lookup": "it ran: a look-up found it",
 }
 _BODY_SHOWN = 4000
 
 
 def print_line(record: View) -> None:
+    labels = "".join(f"  {name}={value}" for name, value in record["labels"].items())
     start = f"{record['state']:<10} {record['status'] or '-':<6} {record['since'][:19]}Z {record['id']}"
-    print(printable(f"{start} {record['route']:<16} {record['key']}"))
+    print(printable(f"{start} {record['route']:<16} {record['key']}{labels}"))
 
 
 def print_record(record: View, file: TextIO | None = None) -> None:
-    meaning = "resolved by an operator" if record["resolved_by_operator"] else _MEANING[record["state"]]
+    meaning = _MEANING[record["settled_by"] or record["state"]]
     fields = {
         "Key": record["key"],
         "State": f"{record['state']} ({meaning})",
@@ -30,6 +34,8 @@ def print_record(record: View, file: TextIO | None = None) -> None:
         "Request": f"{record['method']} {record['path']}",
         "Route": record["route"],
         "Request id": record["request_id"],
+        "Attempt": record["attempt"],
+        **{f"Label {name}": value for name, value in record["labels"].items()},
         "First seen": record["created"],
         "Since": record["since"],
         "Expires": record["expires"],
@@ -45,7 +51,7 @@ def print_record(record: View, file: TextIO | None = None) -> None:
 
 def _body(response: View) -> list[str]:
     if not response["stored"]:
-        return ["(the response was too large to keep)"]
+        return ["(the response was not kept)"]
     if "body" not in response:
         return ["(a binary body; --json gives it in base64)"]
     body: str = response["body"]

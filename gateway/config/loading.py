@@ -22,6 +22,7 @@ from gateway.config.schema import (
     TlsSettings,
 )
 from gateway.config.section import settings_of
+from gateway.config.settle_schema import SettleSettings
 from gateway.config.upstream_schema import HealthCheck, UpstreamSettings
 from gateway.config.values import suggest
 
@@ -34,6 +35,7 @@ SECTIONS: dict[str, type[BaseModel]] = {
 _NESTED: dict[str, type[BaseModel]] = {
     **SECTIONS, "routes": RouteSettings, "key": FirstOf, "fingerprint": Ignore, "caller": CallerSettings, "jwt": Jwt,
     "auth": Auth, "health": HealthCheck, "release_on": BodyRule, "unknown_on": BodyRule,
+    "settle": SettleSettings,
 }  # fmt: skip
 
 VARIABLES: dict[str, tuple[str, ...]] = {
@@ -59,6 +61,7 @@ _WORDING = {
     "missing": "is required",
     "too_short": "is empty",
     "list_type": "must be a list, with '- ' before each item",
+    "dict_type": "must hold names and values, as indented 'name: value' lines",
     "model_type": "must hold settings, as indented 'name: value' lines",
 }
 

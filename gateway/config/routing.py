@@ -1,29 +1,22 @@
 """A route's effective rules: the defaults, then its preset, then its own settings."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from gateway.config.caller_schema import Auth, CallerSettings, Jwt
+from gateway.config.compiling import PRESET_SETTINGS, Placement, caller_rule, compile_rules, key_rule, path_of
 from gateway.config.document import Place
-from gateway.config.presets import PRESETS, SUBSCRIPTIONS
-from gateway.config.rule_schema import BodyRule, FirstOf, Ignore, RuleSettings
+from gateway.config.rule_schema import RuleSettings
 from gateway.config.schema import RouteSettings, Settings
+from gateway.config.settle_schema import SettleSettings
 from gateway.config.upstream_schema import UpstreamSettings
 from gateway.config.values import show_duration
-from gateway.core.callers.rule import CallerRule, FieldName, is_stable, parse_field
-from gateway.core.content import Ignored, parse_ignored
-from gateway.core.documents import parse_pointer
-from gateway.core.identity import Sameness
-from gateway.core.keys import KeyRule, parse_source
-from gateway.core.outcomes import Entry, OutcomeRules, parse_entry, parse_statuses
-from gateway.core.request import split_path
+from gateway.core.notes import parse_note, placeholders
 from gateway.core.routes import Pattern, Router, parse_pattern
 from gateway.core.rules import Rules
 
 DEFAULT_ROUTE = "default"
-
-_PRESETS = {name: RuleSettings.model_validate(values) for name, values in PRESETS.items()}
 
 
 class Plan(NamedTuple):
@@ -43,13 +36,29 @@ class Plan(NamedTuple):
 
 def plans(settings: Settings) -> list[Plan]:
     """One for each route, and last the one for requests that match none."""
-    found = []
     routes = [*settings.routes, RouteSettings.model_validate({"name": DEFAULT_ROUTE, "path": "/**"})]
-    for route, name in zip(routes, _names(routes, settings.defaults), strict=True):
-        effective, upstream = _effective(settings.defaults, route), route.upstream or settings.upstream
-        rules = _compile(name, effective, preset=route.preset, prefix=upstream.urls[0].prefix)
-        found.append(Plan(parse_pattern(route.path, route.host_name), effective, rules, upstream))
+    effective = [(_effective(settings.defaults, route), route.upstream or settings.upstream) for route in routes]
+    reserved = _fence_paths(effective)
+    found = []
+    for route, name, (rules, upstream) in zip(routes, _names(routes, settings.defaults), effective, strict=True):
+        pattern = parse_pattern(route.path, route.host_name)
+        place = Placement(name, pattern, route.preset, prefix=upstream.urls[0].prefix, reserved=reserved)
+        found.append(Plan(pattern, rules, compile_rules(rules, place), upstream))
     return found
+
+
+def _fence_paths(routes: list[tuple[RuleSettings, UpstreamSettings]]) -> frozenset[tuple[bytes, ...]]:
+    """Of the fences that a request through the gateway could reach."""
+    servers = {url.authority.decode().lower() for _, upstream in routes for url in upstream.urls}
+    paths = set()
+    for rules, upstream in routes:
+        if isinstance(rules.settle, SettleSettings) and rules.settle.fence:
+            url = urlsplit(rules.settle.fence)
+            if not url.netloc:
+                paths.add(path_of(upstream.urls[0].prefix + url.path))
+            elif url.netloc.lower() in servers:
+                paths.add(path_of(url.path))
+    return frozenset(paths - {()})
 
 
 def _names(routes: Iterable[RouteSettings], defaults: RuleSettings) -> Iterator[str]:
@@ -62,107 +71,10 @@ def _names(routes: Iterable[RouteSettings], defaults: RuleSettings) -> Iterator[
 
 
 def _effective(defaults: RuleSettings, route: RouteSettings) -> RuleSettings:
-    for layer in (_PRESETS[route.preset], route) if route.preset else (route,):
+    for layer in (PRESET_SETTINGS[route.preset], route) if route.preset else (route,):
         names = layer.model_fields_set & RuleSettings.model_fields.keys()
         defaults = defaults.model_copy(update={name: getattr(layer, name) for name in names})
     return defaults
-
-
-def _as_list(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
-
-
-def _key_rule(settings: RuleSettings, preset: str | None = None) -> KeyRule:
-    choices = settings.key.first_of if isinstance(settings.key, FirstOf) else [settings.key]
-    # A route with a key of its own has said what is the same.
-    within = SUBSCRIPTIONS.get(preset, ()) if preset and settings.key == _PRESETS[preset].key else ()
-    return KeyRule(
-        tuple(tuple(map(parse_source, _as_list(choice))) for choice in choices),
-        lenient=preset is not None,
-        within=tuple(map(parse_source, within)),
-    )
-
-
-def _caller_rule(settings: RuleSettings, key: KeyRule) -> CallerRule:
-    caller = settings.caller
-    harmless = frozenset(FieldName("header", name) for name in key.headers)
-    if caller in ("credentials", "none"):
-        return CallerRule(kind=str(caller), stable=caller == "none", harmless=harmless)
-    if not isinstance(caller, CallerSettings):
-        caller = CallerSettings(fields=_as_list(caller))
-    if caller.ignore:
-        return CallerRule(kind="credentials", stable=False, harmless=harmless.union(map(parse_field, caller.ignore)))
-
-    stable = caller.stable is not False
-    if jwt := caller.jwt:
-        claim = FieldName("claim", jwt.claim.encode())
-        return CallerRule(kind="jwt", stable=stable, fields=(claim,), harmless=harmless, token=parse_field(jwt.from_))
-    if auth := caller.auth:
-        return CallerRule(
-            kind="auth", stable=stable, fields=(FieldName(auth.id, auth.url.encode()),), harmless=harmless
-        )
-    fields = tuple(map(parse_field, caller.fields or ()))
-    if caller.stable is None:
-        # Where equal requests of different people are the rule, a guard would have them block each other.
-        stable = is_stable(fields) or "content" in key.kinds or settings.fingerprint == "none"
-    return CallerRule(kind="fields", stable=stable, fields=fields, harmless=harmless)
-
-
-def _ignored(settings: RuleSettings) -> Ignored:
-    entries = [*map(parse_ignored, settings.fingerprint.ignore)] if isinstance(settings.fingerprint, Ignore) else []
-    return Ignored(
-        json=tuple(value for place, value in entries if place == "json"),
-        query=frozenset(value for place, value in entries if place == "query"),
-        form=frozenset(value for place, value in entries if place == "form"),
-    )
-
-
-def _entry(entry: str | BodyRule) -> Entry:
-    if isinstance(entry, str):
-        return _status_entry(entry)
-    return Entry(
-        parse_statuses(entry.status.lower()), pointer=parse_pointer(entry.pointer), values=frozenset(entry.in_)
-    )
-
-
-_status_entry = lru_cache(maxsize=256)(parse_entry)
-
-
-@lru_cache(maxsize=64)  # thousands of routes mostly share one
-def _outcome_rules(release_on: tuple[Entry, ...], unknown_on: tuple[Entry, ...], prefix: str) -> OutcomeRules:
-    return OutcomeRules(release_on=release_on, unknown_on=unknown_on, prefix=split_path(prefix.encode()))
-
-
-def _compile(name: str, settings: RuleSettings, *, preset: str | None, prefix: str) -> Rules:
-    key = _key_rule(settings, preset)
-    return Rules(
-        route=name,
-        mode=settings.mode,
-        webhook=preset is not None,
-        methods=frozenset(settings.methods),
-        sameness=Sameness(
-            key=key,
-            scoped=preset is not None or key.kinds != {"header"},
-            compare=settings.fingerprint != "none",
-            ignore=_ignored(settings),
-            max_unzipped=settings.max_request_size,
-        ),
-        require_key=settings.require_key,
-        caller=_caller_rule(settings, key),
-        ttl=settings.ttl,
-        unknown_ttl=settings.unknown_ttl,
-        status_only=settings.replay == "status",
-        wait=settings.wait,
-        timeout=min(settings.timeout, settings.give_up_after),
-        give_up_after=settings.give_up_after,
-        outcomes=_outcome_rules(
-            tuple(map(_entry, settings.release_on)), tuple(map(_entry, settings.unknown_on)), prefix
-        ),
-        retry_unknown=settings.on_unknown == "retry",
-        forward_on_store_error=settings.on_store_error == "forward",
-        max_request_size=settings.max_request_size,
-        max_response_size=settings.max_response_size,
-    )
 
 
 def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) -> Iterator[tuple[Place, str]]:
@@ -180,6 +92,8 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
             if name not in inherited:
                 yield ("routes", index, name), message
         pattern = parse_pattern(route.path, route.host_name)
+        for name, message in _unknown_placeholders(route, pattern):
+            yield ("routes", index, name), message
         hiding = earlier.covering(pattern)
         if hiding and (hiding[0] != pattern or methods[pattern].issuperset(effective.methods)):
             yield (
@@ -195,8 +109,8 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
 
 
 def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:
-    key = _key_rule(settings)
-    if settings.mode != "off" and _caller_rule(settings, key).kind == "credentials":
+    key = key_rule(settings)
+    if settings.mode != "off" and caller_rule(settings, key).kind == "credentials":
         advice = (
             "needs a stated `caller` (header:Name, cookie:name, jwt, auth or none), or users would block each other"
         )
@@ -208,3 +122,14 @@ def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:
         yield "methods", "HEAD needs a fingerprint, since its answer has no body for another method's replay"
     if "timeout" in settings.model_fields_set and settings.timeout > settings.give_up_after:
         yield "timeout", f"is longer than give_up_after ({show_duration(settings.give_up_after)}): raise that too"
+
+
+def _unknown_placeholders(route: RouteSettings, pattern: Pattern) -> Iterator[tuple[str, str]]:
+    lookup = route.settle.lookup if isinstance(route.settle, SettleSettings) else None
+    for setting, sources in (
+        ("labels", map(parse_note, route.labels.values())),
+        ("settle", placeholders(lookup or "")),
+    ):
+        for source in sources:
+            if source.kind == "path" and source.name not in pattern.names:
+                yield setting, f"the route's path has no {{{source.name}}}"

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field
 
 from gateway.config.caller_schema import Caller
 from gateway.config.section import BY_SHAPE, LIST, MAPPING, NOT_EMPTY, VALUE, Section, setting
+from gateway.config.settle_schema import Labels, Settle
 from gateway.config.values import Duration, Flag, Method, checked, duration, listed, one_of, parsed, size
 from gateway.core.content import parse_ignored
 from gateway.core.documents import parse_pointer
@@ -104,6 +105,8 @@ class RuleSettings(Section):
     on_unknown: Annotated[str, one_of("hold", "retry")] = setting(
         "hold", "`retry` lets a duplicate run an unknown key again, which may act twice."
     )
+    settle: Settle = setting("off", "A `fence` or a `lookup`, by which unknown keys [settle themselves](settling.md).")
+    labels: Labels = setting({}, "Up to 8 values to keep with a key, as in `{reference: json:/reference}`.")
     on_store_error: Annotated[str, one_of("reject", "forward")] = setting(
         "reject", "`forward` sends the request with no record, so a retry runs again."
     )

@@ -6,7 +6,7 @@ from gateway.config.values import show_duration, show_size
 
 
 def show(name: str, value: object) -> str:
-    if name == "secret":
+    if name in ("secret", "token"):
         return "(hidden)"
     if isinstance(value, BaseModel):
         return (
@@ -18,6 +18,8 @@ def show(name: str, value: object) -> str:
             )
             + "}"
         )
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{part}: {inner}" for part, inner in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(show(name, item) for item in value) + "]"
     if isinstance(value, bool):

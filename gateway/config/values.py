@@ -170,7 +170,7 @@ def check_http_url(value: str) -> None:
         raise ValueError("the URL's host or port is not valid") from None
 
 
-def _endpoint(value: str) -> None:
+def check_endpoint(value: str) -> None:
     if not value.startswith("/"):
         try:
             check_http_url(value)
@@ -209,7 +209,7 @@ Flag = Annotated[bool, parsed(_flag, _or_variable({"type": "boolean"}))]
 Duration = Annotated[float, duration()]
 Address = Annotated[Listen, parsed(parse_listen, {"type": ["string", "integer"]})]
 HttpUrl = Annotated[str, checked(check_http_url)]
-Endpoint = Annotated[str, checked(_endpoint)]  # a path means the route's upstream
+Endpoint = Annotated[str, checked(check_endpoint)]  # a path means the route's upstream
 Method = Annotated[str, parsed(_method)]
 Network = Annotated[ipaddress.IPv4Network | ipaddress.IPv6Network, parsed(ipaddress.ip_network)]
 EncryptionKey = Annotated[bytes, parsed(_encryption_key)]

@@ -42,11 +42,21 @@ def caller_changed() -> Problem:
 
 
 def not_stored(status: int) -> Problem:
+    """`status` is 0 if a fence knows only that the request acted."""
+    what = f"has already been answered, with status {status}" if status else "has already taken effect"
     return Problem(
         "response_not_stored",
-        f"This request has already been answered, with status {status}. That response could not be kept "
-        "(see max_response_size). Don't resend it with a new key; fetch the result from the API.",
-        original_status=status,
+        f"This request {what}. Its response could not be kept (see max_response_size). "
+        "Don't resend it with a new key; fetch the result from the API.",
+        original_status=status or None,
+    )
+
+
+def pending() -> Problem:
+    return Problem(
+        "outcome_pending",
+        "An attempt at this request got no clear answer, and the gateway is finding out whether it took effect. "
+        "Retry with the same key: you will get its response, or it will run.",
     )
 
 

@@ -10,7 +10,7 @@ _SIMPLE_TYPES = (b"application/x-www-form-urlencoded", b"multipart/form-data", b
 _ORIGIN = re.compile(rb"[!-~]+")
 _ASKED = b"access-control-request-headers"
 
-EXPOSE_REPLAYED = (b"Access-Control-Expose-Headers", b"Idempotent-Replayed")
+EXPOSE_REPLAYED = (b"Access-Control-Expose-Headers", b"Idempotent-Replayed, Oncegate-Settled")
 
 
 def consent(method: str, headers: Headers, key_headers: Collection[bytes]) -> Headers:

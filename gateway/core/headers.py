@@ -56,5 +56,9 @@ def parse_line(line: str) -> tuple[bytes, bytes]:
     return name.encode(), value.strip().encode()
 
 
+def no_content(status: int) -> Headers:
+    return [] if status in BODILESS else [(b"Content-Length", b"0")]
+
+
 def serialize(first_line: bytes, headers: Headers) -> bytes:
     return b"\r\n".join((first_line, *map(b": ".join, headers), b"\r\n"))

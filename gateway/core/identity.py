@@ -11,6 +11,7 @@ from gateway.core.digest import digest
 from gateway.core.documents import Body, TooComplex
 from gateway.core.keys import KeyRule
 from gateway.core.life import GUARD_SIZE
+from gateway.core.notes import Notes, filled
 from gateway.core.randomness import is_random
 from gateway.core.request import Request, site
 
@@ -23,6 +24,8 @@ class Sameness:
     compare: bool = True  # False under `fingerprint: none`
     ignore: Ignored = Ignored()  # noqa: RUF009
     max_unzipped: int = 0
+    notes: Notes | None = None
+    lookup: str | None = None  # a URL with placeholders
 
 
 class Identity(msgspec.Struct, frozen=True, gc=False):
@@ -31,6 +34,9 @@ class Identity(msgspec.Struct, frozen=True, gc=False):
     # Its first GUARD_SIZE bytes are equal for requests that another caller may not run under this key.
     fingerprint: bytes
     random: bool
+    labels: dict[str, str] | None = None
+    lookup: str | None = None  # the URL, if the request has all its values
+    lookup_values: list[str | None] | None = None
 
 
 def identify(rule: Sameness, request: Request, body: Body, *, key: list[str] | None = None) -> Identity | None:
@@ -41,6 +47,8 @@ def identify(rule: Sameness, request: Request, body: Body, *, key: list[str] | N
         return None
     place = (request.method, site(request.host), request.segments)
     within = rule.key.within and rule.key.find_within(request, content)
+    # Before the comparison, which drops ignored members. A key from the content is not known yet.
+    noted = rule.notes and rule.notes.read(request, content, None if "" in parts else ":".join(parts))
     compared = _compared(rule, request, content) if rule.compare or "" in parts else None
     random = "" not in parts and is_random(":".join(parts))
     if "" in parts:
@@ -52,7 +60,11 @@ def identify(rule: Sameness, request: Request, body: Body, *, key: list[str] | N
     fingerprint = digest(scope, compared if rule.compare else None)
     if random and rule.compare:
         fingerprint = digest(scope, place)[:GUARD_SIZE] + fingerprint[GUARD_SIZE:]
-    return Identity(":".join(parts), scope, fingerprint, random)
+    if not noted:
+        return Identity(":".join(parts), scope, fingerprint, random)
+    labels, values = noted
+    lookup = rule.lookup and filled(rule.lookup, values)
+    return Identity(":".join(parts), scope, fingerprint, random, labels=labels, lookup=lookup, lookup_values=values)
 
 
 def _compared(rule: Sameness, request: Request, content: Content) -> object:

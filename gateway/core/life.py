@@ -5,8 +5,8 @@
 1. A request is sent only by the owner of a claim, while its lease holds.
 2. A claim wins only where no record of the request stands (VERDICTS). The one exception is a takeover, which a
    route must ask for with `on_unknown: retry`.
-3. The record goes only if the request was not sent or the upstream says that it did not act (EFFECTS), by the
-   hand of its owner (OWNER_MAY) or of an operator (OPERATOR_MAY), or when it expires.
+3. Its owner removes a record only if the request was not sent, or the upstream says that it did not act (EFFECTS,
+   OWNER_MAY). Otherwise it stays until it expires, or an operator, a fence or a look-up settles it (OPERATOR_MAY).
 
 SQLite calls these functions. Redis runs Lua, which tests/store/test_life.py holds to every row.
 """

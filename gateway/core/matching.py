@@ -5,7 +5,7 @@ from typing import Generic, Protocol, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from gateway.core.problems import Problem
-from gateway.core.request import Request
+from gateway.core.request import Request, split_path
 from gateway.core.routes import Pattern, Router
 from gateway.core.rules import Rules
 
@@ -41,13 +41,25 @@ def preflighted_method(request: Request) -> str | None:
     return asked[0].strip().decode("latin-1") if asked and b"origin" in request.fields else None
 
 
-def refuse_climbing(request: Request) -> None:
-    """For an upstream with a path prefix. Servers differ in what they decode, so this takes the worst reading."""
-    depth = 0
-    for segment in request.path.split(b"/"):
-        pieces = _SEPARATORS.split(unquote_to_bytes(unquote_to_bytes(segment)))
-        names = [piece.partition(b";")[0].strip(b" \t\0") for piece in pieces]
-        depth -= names.count(b"..")
-        if depth < 0:
-            raise Problem("bad_request", "The path may not climb above its root with '..'.")
-        depth += b".." not in names and any(name not in (b"", b".") for name in names)
+def refuse_target(request: Request, rules: Rules) -> None:
+    """Keeps a request under its upstream's prefix, and away from fences.
+
+    Servers differ in what they decode, so this takes the worst reading.
+    """
+    path = request.path.lower()
+    if rules.prefix and (b".." in path or b"%" in path):
+        depth = 0
+        for names in map(_names, path.split(b"/")):
+            depth -= names.count(b"..")
+            if depth < 0:
+                raise Problem("bad_request", "The path may not climb above its root with '..'.")
+            depth += b".." not in names and any(name not in (b"", b".") for name in names)
+    if b"%" in path or any(fence[-1] in path for fence in rules.reserved):
+        segments = split_path(b"/".join(_names(path)).lower())
+        if (*rules.prefix, *segments) in rules.reserved:
+            raise Problem("path_reserved", "This path is for the gateway alone.")
+
+
+def _names(path: bytes) -> list[bytes]:
+    pieces = _SEPARATORS.split(unquote_to_bytes(unquote_to_bytes(path)))
+    return [piece.partition(b";")[0].strip(b" \t\0") for piece in pieces]

@@ -55,8 +55,11 @@ class Answer(msgspec.Struct, frozen=True, gc=False):
 
 
 class OutcomeRules:
-    def __init__(self, *, release_on: Iterable[Entry], unknown_on: Iterable[Entry], prefix: list[bytes]) -> None:
+    def __init__(
+        self, *, release_on: Iterable[Entry], unknown_on: Iterable[Entry], prefix: list[bytes], fenced: bool
+    ) -> None:
         """`prefix` is the path of the upstream's URL."""
+        self._fenced = fenced
         self._prefix = prefix
         self._by_status: dict[int, list[tuple[Entry, Outcome]]] = {}
         for entries, outcome in ((release_on, Outcome.NOT_ACTED), (unknown_on, Outcome.IN_DOUBT)):
@@ -68,9 +71,11 @@ class OutcomeRules:
         }
 
     def judge(self, request: Request, answer: Answer) -> Outcome:
-        """The first that applies: the API's own word, `release_on`, `unknown_on`, and else that it acted."""
+        """The first that applies: the API's word, a fence's 5xx, `release_on`, `unknown_on`. Otherwise it acted."""
         if answer.stated is not None:
             return _STATED.get(answer.stated.lower(), Outcome.IN_DOUBT)
+        if self._fenced and answer.status >= 500:
+            return Outcome.IN_DOUBT
         for entry, outcome in self._by_status.get(answer.status, ()):
             if self._matches(entry, request, answer):
                 return outcome

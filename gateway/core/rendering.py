@@ -28,6 +28,8 @@ _PAGES = {
     "response_not_stored": (_ALREADY_SENT, "It was not sent again, and its result can't be shown here."),
     "request_in_progress": (_ALREADY_SENT, _STILL_WORKING[1]),
     "upstream_timeout": _STILL_WORKING,
+    "outcome_pending": _STILL_WORKING,
+    "path_reserved": ("There is no such page", "Nothing has happened."),
     "caller_unverified": ("Please sign in", "Nothing has happened. Sign in, and then try again."),
     "request_too_large": ("This is too large to send", "Nothing has happened. Go back and send less."),
     "key_missing": _START_AGAIN,

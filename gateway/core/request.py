@@ -56,6 +56,10 @@ class Request(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         return self.target[len(self.path) + 1 :]
 
     @property
+    def host_header(self) -> bytes:
+        return self.fields.get(b"host", [b""])[0].strip()
+
+    @property
     def length(self) -> int:
         """The declared size of the body; 0 for a chunked one."""
         declared = self.fields.get(b"content-length")

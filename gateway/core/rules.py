@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gateway.core.callers.rule import CallerRule
 from gateway.core.identity import Sameness
 from gateway.core.outcomes import OutcomeRules
+from gateway.core.settling import FenceRule, LookupRule
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,3 +28,17 @@ class Rules:
     forward_on_store_error: bool
     max_request_size: int
     max_response_size: int
+    settle: FenceRule | LookupRule | None
+    prefix: tuple[bytes, ...]  # the path of its upstream's URL
+    reserved: frozenset[tuple[bytes, ...]]  # the paths of all fences, which no client may reach
+
+    @property
+    def patience(self) -> float:
+        """How long a key may wait to be settled before a person is needed."""
+        release_after = self.settle.release_after if isinstance(self.settle, LookupRule) else None
+        return max(self.give_up_after, release_after or 0)
+
+    @property
+    def max_described_size(self) -> int:
+        """Of an answer that holds a response, with room for base64 and for what surrounds it."""
+        return 2 * self.max_response_size + 1024 * 1024

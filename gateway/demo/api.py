@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections import deque
+from collections.abc import Callable
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -16,20 +17,29 @@ class Payments:
     def __init__(self) -> None:
         self._count = 0
         self._latest: deque[dict[str, object]] = deque(maxlen=10)
+        self.crash: Callable[[], None] | None = None  # if set, it comes between the next charge and its answer
         self.app = Starlette(routes=[Route("/charges", self._charge, methods=["POST"]), Route("/charges", self._list)])
 
     async def _charge(self, request: Request) -> JSONResponse:
         try:
-            amount = (await request.json())["amount"]
+            asked = await request.json()
+            amount = asked["amount"]
         except (ValueError, KeyError, TypeError):
             amount = None
         if type(amount) is not int or amount <= 0:
             return JSONResponse({"error": 'Send JSON such as {"amount": 500}.'}, 400)
         charge = {"id": f"ch_{secrets.token_hex(4)}", "amount": amount}
+        if "reference" in asked:
+            charge["reference"] = asked["reference"]
         self._count += 1
         self._latest.append(charge)
         await asyncio.sleep(_BANK_SECONDS)
+        if crash := self.crash:
+            self.crash = None
+            crash()
         return JSONResponse(charge, 201)
 
-    async def _list(self, _: Request) -> JSONResponse:
-        return JSONResponse({"count": self._count, "latest": list(self._latest)})
+    async def _list(self, request: Request) -> JSONResponse:
+        reference = request.query_params.get("reference")
+        latest = [charge for charge in self._latest if reference in (None, charge.get("reference"))]
+        return JSONResponse({"count": self._count, "latest": latest})

@@ -6,7 +6,8 @@ import logging
 import secrets
 import signal
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 
 import httpx
 from rich.console import Console
@@ -21,13 +22,18 @@ from gateway.telemetry.trace import Trace
 
 _say = Console(highlight=False, soft_wrap=True).print
 
+_CONFIG = """
+defaults:
+  settle: {lookup: "/charges?reference={json:/reference}", result: /latest/0, status: 201}
+"""
+
 
 class TourLog(Log):
     """Keeps routine lines out of the tour."""
 
     def __init__(self) -> None:
         super().__init__(readable=True)
-        self.setLevel(logging.WARNING)
+        self.setLevel(logging.ERROR)
 
     def access(self, trace: Trace, seconds: float) -> None:
         if self.level <= logging.INFO:
@@ -35,13 +41,15 @@ class TourLog(Log):
 
 
 @contextlib.asynccontextmanager
-async def _api(address: Listen) -> AsyncIterator[str]:
+async def _api(address: Listen) -> AsyncIterator[tuple[str, Callable[[], None]]]:
+    """Gives its URL, and a function that makes it die after its next charge."""
     with bind(address, "listen", "--listen") as listener:
         url = url_of(listener)
-        server = Server(Payments().app)
+        payments = Payments()
+        server = Server(payments.app)
         await server.start(listener)
         try:
-            yield url
+            yield url, lambda: setattr(payments, "crash", server.drop_connections)
         finally:
             await server.stop()
 
@@ -54,17 +62,17 @@ async def serve_api(listen: str | None) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with _api(address) as url:
+    async with _api(address) as (url, _):
         _say(f"The payments API listens on {url}/charges", markup=False)
         await stop.wait()
 
 
 async def show(listen: str | None, admin_listen: str | None, log: TourLog) -> None:
     token = secrets.token_hex(8)
-    async with _api(Listen("127.0.0.1", 0)) as api:
+    async with _api(Listen("127.0.0.1", 0)) as (api, doom):
 
         async def on_started(url: str, admin: str) -> None:
-            await _tour(url, api)
+            await _tour(url, api, doom)
             _invite(url, admin, token)
             log.setLevel(logging.INFO)
 
@@ -73,22 +81,28 @@ async def show(listen: str | None, admin_listen: str | None, log: TourLog) -> No
                 "--upstream": api, "--listen": listen, "--admin-listen": admin_listen,
                 "--store": f"sqlite:///{folder}/demo.db",
             }  # fmt: skip
-            await Gateway(Sources(None, flags, {"ONCEGATE_ADMIN_TOKEN": token}), log).run(on_started)
+            (config := Path(folder, "demo.yaml")).write_text(_CONFIG)
+            await Gateway(Sources(config, flags, {"ONCEGATE_ADMIN_TOKEN": token}), log).run(on_started)
 
 
-async def _tour(url: str, api: str) -> None:
+async def _tour(url: str, api: str, doom: Callable[[], None]) -> None:
     async with httpx.AsyncClient(trust_env=False) as client:
 
         async def charge(key: str, amount: int, patience: float = 10) -> str:
             try:
                 response = await client.post(
-                    f"{url}/charges", json={"amount": amount}, headers={"Idempotency-Key": key}, timeout=patience
+                    f"{url}/charges",
+                    json={"amount": amount, "reference": key},
+                    headers={"Idempotency-Key": key},
+                    timeout=patience,
                 )
             except httpx.TimeoutException:
                 return "[yellow]timed out[/]"
             if response.is_error:
                 return f"[red]{response.status_code}[/] {response.json()['code']}"
             replayed = "  [green]Idempotent-Replayed: true[/]" if "idempotent-replayed" in response.headers else ""
+            if settled := response.headers.get("oncegate-settled"):
+                replayed += f"  [green]Oncegate-Settled: {settled}[/]"
             return f"{response.status_code} {response.text}{replayed}"
 
         async def step(title: str, *answers: str) -> None:
@@ -101,6 +115,11 @@ async def _tour(url: str, api: str) -> None:
         )
         await step("2. A double click", *await asyncio.gather(charge("order-2", 1200), charge("order-2", 1200)))
         await step("3. The same key with another amount", await charge("order-2", 9900))
+        doom()
+        await step(
+            "4. The API charges, and dies before it answers. The gateway looks the charge up",
+            await charge("order-3", 800),
+        )
 
 
 def _invite(url: str, admin: str, token: str) -> None:

@@ -8,11 +8,13 @@ from gateway.core.digest import key_digest
 from gateway.core.life import Claim, Verdict
 from gateway.engine.keyed import KeyedRequest, changed_fields, taking_over
 from gateway.engine.leases import Lease, LeaseRenewer
+from gateway.engine.settling.waiting import SettlingWait, can_settle
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
 from gateway.engine.waiters import Waiters
 from gateway.engine.writes import Writes
 from gateway.store.contract import Found, StoreUnavailable, Unreadable
+from gateway.store.encoding import decode_meta
 from gateway.telemetry.trace import Trace
 
 
@@ -22,12 +24,20 @@ class NoStore(Exception):
 
 class Claims:
     def __init__(
-        self, storage: Storage, *, renewer: LeaseRenewer, writes: Writes, waiters: Waiters, max_pending: int
+        self,
+        storage: Storage,
+        *,
+        renewer: LeaseRenewer,
+        writes: Writes,
+        waiters: Waiters,
+        settling: SettlingWait,
+        max_pending: int,
     ) -> None:
         self._storage = storage
         self._renewer = renewer
         self._writes = writes
         self._waiters = waiters
+        self._settling = settling
         self._max_pending = max_pending
 
     async def take_or_wait(
@@ -47,13 +57,16 @@ class Claims:
 
         free = (Verdict.CLAIMED, Verdict.UNKNOWN) if keyed.rules.retry_unknown else (Verdict.CLAIMED,)
         give_up = monotonic() + keyed.rules.wait
-        while isinstance(found, Found) and found.verdict is Verdict.BUSY:
+        while isinstance(found, Found):
             started = monotonic()
-            if started >= give_up or sink.client.gone:
-                break
-            seen = await self._waiters.wait(claim, sink.client, seconds=give_up - started, free=free)
-            trace.waited += monotonic() - started
-            if seen is None:
+            if can_settle(keyed, claim, found):
+                seen = await self._settling.until_settled(keyed, claim, found, give_up=give_up, sink=sink, trace=trace)
+                if seen.verdict in (Verdict.UNKNOWN, Verdict.OTHER_UNKNOWN):
+                    return claim, seen
+            elif found.verdict is Verdict.BUSY and started < give_up and not sink.client.gone:
+                seen = await self._waiters.wait(claim, sink.client, seconds=give_up - started, free=free) or found
+                trace.waited += monotonic() - started
+            else:
                 break
             found = await self._ask(keyed, claim, trace) if seen.verdict is Verdict.CLAIMED else seen
             claim, found = await self._follow_up(keyed, claim, found, trace=trace)
@@ -70,7 +83,7 @@ class Claims:
         if isinstance(found, Found) and found.verdict is Verdict.OLDER:
             claim = replace(claim, former=await keyed.former(keyed.caller, None))
             found = await self._ask(keyed, claim, trace)
-        if keyed.rules.retry_unknown and isinstance(found, Found) and _is_own_unknown(keyed, claim, found):
+        if keyed.rules.retry_unknown and isinstance(found, Found) and _may_take_over(keyed, claim, found):
             found = await self._ask(keyed, taking_over(claim, found), trace)
         return claim, found
 
@@ -105,5 +118,9 @@ class Claims:
         return found
 
 
-def _is_own_unknown(keyed: KeyedRequest, claim: Claim, found: Found) -> bool:
-    return found.verdict is Verdict.UNKNOWN and not changed_fields(keyed, claim, found)
+def _may_take_over(keyed: KeyedRequest, claim: Claim, found: Found) -> bool:
+    return (
+        found.verdict is Verdict.UNKNOWN
+        and not decode_meta(found.meta).fenced  # only its fence can make it safe to send again
+        and not changed_fields(keyed, claim, found)
+    )

@@ -8,15 +8,15 @@ from weakref import WeakValueDictionary
 from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core import answers, cors
 from gateway.core.callers.evidence import only_cookies, show, without_rewritten_cookies
-from gateway.core.headers import Headers, values_of
+from gateway.core.headers import Headers, no_content, values_of
 from gateway.core.life import Claim, Ref, Verdict
 from gateway.core.problems import Problem
+from gateway.core.settling import SETTLED_BY
 from gateway.engine.keyed import KeyedRequest, changed_fields, has_same_caller
-from gateway.engine.recording import no_content
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
-from gateway.store.contract import OPERATOR, Found, StoreUnavailable, Unreadable
-from gateway.store.encoding import Response
+from gateway.store.contract import Found, StoreUnavailable, Unreadable
+from gateway.store.encoding import Response, decode_meta
 from gateway.telemetry.trace import Trace
 
 _REPLAYED = (b"Idempotent-Replayed", b"true")
@@ -37,7 +37,8 @@ def _refusal(keyed: KeyedRequest, claim: Claim, found: Found) -> Problem:
         return answers.key_reused()
     if found.verdict in (Verdict.UNKNOWN, Verdict.OTHER_UNKNOWN):
         own = found.verdict is Verdict.UNKNOWN and not changed_fields(keyed, claim, found)
-        return answers.unknown(keyed.rules, own=own, status=found.status if own else 0)
+        may_retry = own and not decode_meta(found.meta).fenced
+        return answers.unknown(keyed.rules, own=may_retry, status=found.status if own else 0)
     return answers.in_progress()
 
 
@@ -47,9 +48,9 @@ class Duplicates:
         self._large: WeakValueDictionary[tuple[Ref, float], _Large] = WeakValueDictionary()
 
     async def answer(
-        self, keyed: KeyedRequest, claim: Claim, found: Found, *, sink: ResponseSink, trace: Trace
+        self, keyed: KeyedRequest, claim: Claim, found: Found, *, sink: ResponseSink, trace: Trace, first: bool = False
     ) -> None:
-        """The only place where a stored response goes out."""
+        """The only place where a stored response goes out. With `first`, this request has itself been sent."""
         if found.verdict not in (Verdict.COMPLETED, Verdict.OTHER_COMPLETED):
             raise _refusal(keyed, claim, found)
         changed = changed_fields(keyed, claim, found)
@@ -67,9 +68,17 @@ class Duplicates:
         if response.body is None:
             if not keyed.rules.webhook:
                 raise answers.not_stored(response.status)
-            response = Response(response.status, no_content(response.status), b"")  # a 410 can disable an endpoint
-        trace.outcome = "replayed"
-        headers = [*response.headers, _REPLAYED]
+            response = Response(
+                response.status or 200, no_content(response.status), b""
+            )  # a 410 can disable an endpoint
+        headers = [*response.headers]
+        if settled_by := SETTLED_BY.get(found.token):
+            headers.append((b"Oncegate-Settled", settled_by.encode()))
+        if first and settled_by and decode_meta(found.meta).request_id == keyed.request.id:
+            trace.outcome = "executed"
+        else:
+            trace.outcome = "replayed"
+            headers.append(_REPLAYED)
         if b"origin" in keyed.request.fields:
             headers += _for_another_origin(keyed, found, response.headers)
         if large and large.body:
@@ -121,7 +130,7 @@ class Duplicates:
 def _for_another_origin(keyed: KeyedRequest, found: Found, stored: Headers) -> Headers:
     if values_of(stored, b"access-control-allow-origin"):
         return [cors.EXPOSE_REPLAYED]
-    if not keyed.rules.status_only and found.token != OPERATOR:
+    if not keyed.rules.status_only and found.token not in SETTLED_BY:
         return []  # the API itself chose not to show this response to the page
     allowed = cors.consent(keyed.request.method, keyed.request.headers, keyed.rules.sameness.key.headers)
     return allowed and [*allowed, cors.EXPOSE_REPLAYED]

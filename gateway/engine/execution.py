@@ -2,15 +2,17 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from binascii import hexlify
 from time import monotonic
 
 from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core import answers
 from gateway.core.delivery import Delivery
 from gateway.core.life import EFFECTS, Outcome
+from gateway.core.settling import FenceRule
 from gateway.engine import hearing
 from gateway.engine.keyed import KeyedRequest
+from gateway.engine.leases import Lease
 from gateway.engine.recording import Recording, recording_of
 from gateway.engine.relay import Relay, stream
 from gateway.engine.sink import ResponseSink
@@ -21,10 +23,11 @@ from gateway.telemetry.trace import Trace
 
 class Execution:
     __slots__ = (
-        "_keyed", "_late", "_relay", "_sink", "_started", "_trace", "_unsent", "exchange", "recording", "response_says",
+        "_attempt", "_keyed", "_late", "_relay", "_sink", "_started", "_trace", "_unsent", "exchange", "recording",
+        "response_says",
     )  # fmt: skip
 
-    def __init__(self, keyed: KeyedRequest, *, may_send: Callable[[], bool], sink: ResponseSink, trace: Trace) -> None:
+    def __init__(self, keyed: KeyedRequest, lease: Lease, *, sink: ResponseSink, trace: Trace) -> None:
         self._keyed = keyed
         self._sink = sink
         self._trace = trace
@@ -33,10 +36,34 @@ class Execution:
         self._relay: Relay | None = None
         self._unsent = b""  # read from the upstream, and not on its way to the client yet
         request, body = hearing.readable(keyed.request, keyed.rules), keyed.body
-        head = keyed.upstream.head_for(request, [(b"Content-Length", b"%d" % body.size)] if request.chunked else None)
-        self.exchange = Exchange(head, body.chunks() if body.file else bytes(body.data), may_send=may_send)
+        extra = [(b"Content-Length", b"%d" % body.size)] if request.chunked else []
+        self._attempt = hexlify(lease.claim.token) if isinstance(keyed.rules.settle, FenceRule) else None
+        if self._attempt:
+            extra.append((b"Oncegate-Attempt", self._attempt))
+        head = keyed.upstream.head_for(request, extra)
+        self.exchange = Exchange(head, body.chunks() if body.file else bytes(body.data), may_send=lease.holds)
         self.response_says: Outcome | None = None
         self.recording: Recording | None = None
+
+    @property
+    def escaped_fence(self) -> bool:
+        exchange = self.exchange
+        return bool(
+            self._attempt and 200 <= exchange.status < 300 and exchange.for_us.get(b"oncegate-attempt") != self._attempt
+        )
+
+    @property
+    def has_own_error(self) -> bool:
+        """A fence's 409 for an attempt that it has shut out is none."""
+        shut_out = self.exchange.status == 409 and b"oncegate-outcome" in self.exchange.for_us
+        return self.response_says is Outcome.IN_DOUBT and self.exchange.status >= 400 and not shut_out
+
+    def can_wait_for_settling(self, outcome: Outcome) -> bool:
+        unanswered = not self._sink.started and not self._relay
+        return outcome in (Outcome.UNKNOWN, Outcome.IN_DOUBT) and unanswered and self._can_be_settled()
+
+    def _can_be_settled(self) -> bool:
+        return bool(self._attempt or self._keyed.identity.lookup)
 
     async def listen(self) -> None:
         """Until `response_says` what happened, or nothing more will come."""
@@ -138,6 +165,8 @@ class Execution:
         """The gateway is stopping, and waits for nobody."""
         if outcome is Outcome.NOT_SENT:
             await self._sink.refuse(answers.stopping())
+        elif self.can_wait_for_settling(outcome):
+            await self._sink.refuse(answers.pending())
         elif outcome is not Outcome.UNKNOWN and self.exchange.done and not self._sink.started and not self._relay:
             await self.answer(outcome)
         else:
@@ -150,7 +179,8 @@ class Execution:
             self._relay.cancel()
         if exchange.delivery is not Delivery.NOT_SENT and self.response_says in (None, Outcome.IN_DOUBT):
             why = f"the upstream answered {exchange.status}" if self.response_says else exchange.failure
-            self._log("outcome_unknown", f"A key's outcome is unknown: {why}", logging.ERROR)
+            level = logging.WARNING if self._can_be_settled() else logging.ERROR
+            self._log("outcome_unknown", f"A key's outcome is unknown: {why}", level)
 
     def _log(self, name: str, message: str, level: int) -> None:
         keyed = self._keyed

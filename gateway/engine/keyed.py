@@ -1,21 +1,23 @@
 """A request that has been admitted for protection, and the claim that it makes."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import msgspec
 
 from gateway.aio.spool import Spool
 from gateway.core.callers.evidence import differences, evidence_of
 from gateway.core.callers.rule import Caller, CallerRule
-from gateway.core.digest import key_digest
+from gateway.core.digest import digest, key_digest
 from gateway.core.identity import Identity, record_id
 from gateway.core.life import Claim, Former, Ref, Verdict
 from gateway.core.request import Request
 from gateway.core.rules import Rules
+from gateway.core.settling import FenceRule
+from gateway.engine.fence import Fence
 from gateway.http.client.upstream import Upstream
 from gateway.store.contract import Found
-from gateway.store.encoding import Meta, decode_meta, encode
+from gateway.store.encoding import Fenced, Meta, decode_meta, encode
 
 _MAX_STORED_PATH = 512
 
@@ -28,6 +30,8 @@ class KeyedRequest(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     identity: Identity
     caller: Caller
     former: Callable[[Caller, str | None], Awaitable[Former]]  # core.former, which may need the helper process
+    fences: Mapping[bytes, Fence] = {}  # all that are configured, by id
+    lookup_server: Upstream | None = None
     joined_key: str | None = None  # the key's header as it came, if a proxy had joined its repeats
 
 
@@ -47,6 +51,18 @@ def claim_for(keyed: KeyedRequest, namespace: str, lease: int) -> Claim:
         ttl=int(rules.ttl * 1000),
         evidence=evidence_of(keyed.caller, key),
     )
+    if identity.labels:
+        meta.labels = identity.labels
+    if identity.lookup_values:
+        meta.looked_up = digest(identity.lookup_values)
+    if isinstance(rules.settle, FenceRule):
+        forwarded_host, scheme = (request.fields.get(name) for name in (b"x-forwarded-host", b"x-forwarded-proto"))
+        meta.fenced = Fenced(
+            id=rules.settle.id,
+            host=request.host_header,
+            forwarded_host=forwarded_host[0].strip()[:_MAX_STORED_PATH] if forwarded_host else b"",
+            scheme=scheme[0].strip()[:16] if scheme else request.peer.scheme,
+        )
     return Claim(
         ref=Ref(namespace, key, record_id(identity, rules.caller.digest, keyed.caller.name)),
         fingerprint=identity.fingerprint,

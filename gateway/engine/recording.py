@@ -3,7 +3,7 @@
 import msgspec
 
 from gateway.aio.spool import Spool
-from gateway.core.headers import BODILESS, Headers
+from gateway.core.headers import Headers, no_content
 from gateway.core.rules import Rules
 from gateway.http.client.exchange import Exchange
 
@@ -12,10 +12,6 @@ class Recording(msgspec.Struct, frozen=True, gc=False):
     status: int
     headers: Headers
     body: Spool | None  # None if it could not be kept
-
-
-def no_content(status: int) -> Headers:
-    return [] if status in BODILESS else [(b"Content-Length", b"0")]
 
 
 def recording_of(exchange: Exchange, body: Spool | None, rules: Rules) -> Recording:

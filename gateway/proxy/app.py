@@ -9,7 +9,7 @@ from gateway.config.routing import DEFAULT_ROUTE
 from gateway.config.schema import Limits
 from gateway.core import answers
 from gateway.core.admission import Pass, Refuse, admit_head
-from gateway.core.matching import refuse_climbing
+from gateway.core.matching import refuse_target
 from gateway.core.problems import Problem
 from gateway.core.request import parse_request
 from gateway.engine.claims import NoStore
@@ -73,8 +73,8 @@ class Proxy:
             trace.path, trace.route = request.path, rules.route
             if self.in_flight > self._max_in_flight and not self._room.free_a_place():
                 raise answers.overloaded("has too many requests in flight")
-            if route.upstream.prefix:
-                refuse_climbing(request)
+            if rules.prefix or rules.reserved:
+                refuse_target(request, rules)
 
             upload = Upload(request, client, receive, self._room)
             step = admit_head(rules, request)

@@ -57,6 +57,8 @@ class Unidentified:
             identity=admission.identity,
             caller=await route.callers.identify(request) if caller is None else caller,
             former=self._former,
+            fences=route.fences,
+            lookup_server=route.lookup_server,
             joined_key=route.rules.sameness.key.as_joined(request, admission.identity.key),
         )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from gateway.config.upstream_schema import UpstreamSettings
 from gateway.core.matching import Matcher
 from gateway.core.request import Peer
 from gateway.core.rules import Rules
+from gateway.core.settling import FenceRule, LookupRule
+from gateway.engine.fence import Fence
 from gateway.http.client.upstream import Upstream
 from gateway.proxy.callers.asking import AuthCallers
 from gateway.proxy.callers.interface import Callers, FieldCallers
@@ -22,6 +25,8 @@ class Route(NamedTuple):
     rules: Rules
     upstream: Upstream
     callers: Callers
+    fences: Mapping[bytes, Fence]  # all routes', since a record is settled by the one that it was sent under
+    lookup_server: Upstream | None
 
 
 class RouteTable:
@@ -31,20 +36,33 @@ class RouteTable:
         self._upstreams: dict[UpstreamSettings | str, Upstream] = {}
         self._askers: dict[object, AuthCallers] = {}
         self._key_sets: dict[str, KeySet] = {}
+        self.fences: dict[bytes, Fence] = {}
         routes = []
         for plan in plans(settings):
             if plan.upstream not in self._upstreams:
                 self._upstreams[plan.upstream] = Upstream(plan.upstream, before.upstreams if before else ())
-            routes.append(
-                (plan.pattern, Route(plan.rules, self._upstreams[plan.upstream], self._callers(plan, before)))
-            )
-        self.names = [route.rules.route for _, route in routes]
+            routes.append((plan.pattern, self._route(plan, before)))
+        self.rules = [route.rules for _, route in routes]
+        self.names = [rules.route for rules in self.rules]
         self.match = Matcher(routes[:-1], routes[-1][1]).match
 
     @property
     def upstreams(self) -> list[Upstream]:
         """Those of the routes, without the servers that are only asked questions."""
         return [upstream for name, upstream in self._upstreams.items() if isinstance(name, UpstreamSettings)]
+
+    def _route(self, plan: Plan, before: "RouteTable | None") -> Route:
+        settle, upstream = plan.rules.settle, self._upstreams[plan.upstream]
+        if isinstance(settle, FenceRule) and settle.id not in self.fences:
+            server = self._serving(settle.url, plan)
+            self.fences[settle.id] = Fence(settle, plan.rules, server=server, prefix=upstream.prefix)
+        return Route(
+            rules=plan.rules,
+            upstream=upstream,
+            callers=self._callers(plan, before),
+            fences=self.fences,
+            lookup_server=self._serving(settle.url, plan) if isinstance(settle, LookupRule) else None,
+        )
 
     def _callers(self, plan: Plan, before: "RouteTable | None") -> Callers:
         rule = plan.rules.caller

@@ -18,6 +18,7 @@ from gateway.config.loading import Sources
 from gateway.config.reloading import reloaded
 from gateway.runtime.capacity import capacity, raise_file_limit
 from gateway.runtime.listening import Server, StartError, bind, url_of
+from gateway.runtime.settling import Settling
 from gateway.runtime.sweeping import sweep_forever
 from gateway.runtime.worker import Worker
 from gateway.runtime.worker_pool import WorkerPool
@@ -37,6 +38,7 @@ class Gateway:
         self._interrupted_at = 0.0
         self._reloading = asyncio.Lock()
         self._workers: Worker | WorkerPool | None = None
+        self._settling: Settling | None = None
         kind = "sqlite" if isinstance(self._settings.store.location, Path) else "redis"
         self.health = Health(kind, loaded_at=time.time())
 
@@ -62,11 +64,13 @@ class Gateway:
                 workers = Worker(settings, self._log) if settings.workers == 1 else WorkerPool(settings)
                 await workers.start(listener)
                 self._workers = workers
+                self._settling = Settling(store, settings, self.health)
 
             admin = Server(make_admin(self, KeyAdmin(store, settings.store), settings.admin.token))
             await admin.start(admin_listener)
             stack.push_async_callback(admin.stop)
             self._tasks.spawn(sweep_forever(store, settings.store, self.health))
+            self._tasks.spawn(self._settling.run())
             self._announce(*urls)
             try:
                 if on_started:
@@ -109,17 +113,20 @@ class Gateway:
         self._stop.set()
 
     async def report(self) -> Report:
-        assert self._workers
+        assert self._workers and self._settling
         self.health.workers, self.health.worker_restarts = self._workers.serving, self._workers.restarts
-        return Report(await self._workers.metrics(), self.health)
+        metrics = await self._workers.metrics()
+        metrics.add(self._settling.metrics)
+        return Report(metrics, self.health)
 
     async def reload(self) -> list[str]:
         """Returns the changed settings that need a restart. After a ConfigError the old rules run on."""
         async with self._reloading:
-            assert self._workers
+            assert self._workers and self._settling
             try:
                 settings, need_restart = reloaded(self._settings, await asyncio.to_thread(self._sources.load))
                 await self._workers.reload(settings)
+                self._settling.reload(settings)
             except (ConfigError, ValueError) as error:
                 self.health.reload_ok = False
                 event("reload_failed", f"The reload failed, and the old rules run on:\n{error}", logging.ERROR)

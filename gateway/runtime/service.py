@@ -18,7 +18,9 @@ class Service:
         self._metrics = Metrics()
         self._examiner = Examiner()
         self.store = make_store(settings.store)
-        self.engine = Engine(Storage(self.store, Sealer(settings.store.encryption_keys), self._metrics), settings)
+        self.engine = Engine(
+            Storage(self.store, Sealer(settings.store.encryption_keys), self._metrics), settings, self._metrics
+        )
         self.proxy = Proxy(
             RouteTable(settings),
             engine=self.engine,

@@ -17,8 +17,6 @@ FORMAT_VERSION = 2
 INLINE = 64 * 1024
 # Longer than TCP goes on retransmitting a claim whose connection was given up.
 WITHDRAWN_FOR = 20 * 60 * 1000
-# The token of a record that an operator completed. No owner has it.
-OPERATOR = bytes(12)
 
 
 def observed(namespace: str) -> str:
@@ -50,7 +48,7 @@ class StoreRefused(StoreUnavailable):
 
 class Found(msgspec.Struct, frozen=True, gc=False):
     verdict: Verdict
-    # The rest is of the record that decided it, for COMPLETED, OTHER_COMPLETED and UNKNOWN.
+    # The rest is of the record that decided it, if that is completed or unknown.
     version: int = 0
     id: bytes = b""
     fingerprint: bytes = b""
@@ -71,6 +69,7 @@ class Record(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     token: bytes
     created: float
     since: float  # when it completed or became unknown; else when its lease or grace ends
+    age: float  # how long ago `since` was
     grace: float  # how long until a lapsed lease counts as unknown; 0 if it has not lapsed
     expires: float | None
     status: int
@@ -85,6 +84,7 @@ class Completion(msgspec.Struct, frozen=True, gc=False):
     status: int
     payload: bytes
     ttl: int
+    token: bytes = bytes(12)  # only for `overrule`: the record's new token, from core/settling.py
 
 
 class Census(NamedTuple):
@@ -140,7 +140,10 @@ class Store(ABC):
 
     @abstractmethod
     async def overrule(self, record: Record, completion: Completion | None) -> bool:
-        """Completes or removes a record, unless it is in flight or has changed since it was read."""
+        """Completes or removes a record, unless it is in flight or has changed since it was read.
+
+        A completed one lives at least as long as it would have stayed unknown.
+        """
 
     @abstractmethod
     async def sweep(self, namespace: str) -> Census:

@@ -18,7 +18,16 @@ _KEY_ID, _SALT = 4, 16
 _NONCE = bytes(12)  # fixed, because each seal has a key of its own
 
 
-class Meta(msgspec.Struct, array_like=True, gc=False):
+class Fenced(msgspec.Struct, array_like=True, gc=False):
+    """The fence that a request was sent under, and what the API saw of its host."""
+
+    id: bytes
+    host: bytes
+    forwarded_host: bytes
+    scheme: bytes
+
+
+class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     key: str
     route: str
     method: str
@@ -27,6 +36,9 @@ class Meta(msgspec.Struct, array_like=True, gc=False):
     ttl: int
     # Format 1 ends here.
     evidence: Evidence = {}
+    labels: dict[str, str] = {}
+    fenced: Fenced | None = None
+    looked_up: bytes | None = None  # a digest of the values of its look-up
 
 
 class Response(msgspec.Struct, array_like=True, gc=False):

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from prometheus_client import Metric, generate_latest
@@ -22,6 +22,8 @@ class Health:
     store: str  # sqlite or redis
     store_up: bool = False
     unknown_keys: int = 0
+    stuck_keys: int | None = None  # those of them that need a person; None where all do
+    unfenced_routes: list[str] = field(default_factory=list)
     oldest_unknown: float = 0.0  # seconds
     reload_ok: bool = True
     loaded_at: float = 0.0
@@ -29,6 +31,10 @@ class Health:
     workers: int = 0
     worker_restarts: int = 0
     draining: bool = False
+
+    @property
+    def stuck(self) -> int:
+        return self.unknown_keys if self.stuck_keys is None else min(self.stuck_keys, self.unknown_keys)
 
 
 @dataclass(eq=False)
@@ -61,6 +67,15 @@ class Report(Collector):
         for operation, count in metrics.store_errors.items():
             errors.add_metric([operation], count)
         yield errors
+        settled = CounterMetricFamily(
+            "oncegate_settled", "Unknown keys that settled themselves.", labels=["by", "action"]
+        )
+        for labels, count in metrics.settled.items():
+            settled.add_metric(labels, count)
+        failed = CounterMetricFamily("oncegate_settle_errors", "Questions that got no usable answer.", labels=["by"])
+        for by, count in metrics.settle_errors.items():
+            failed.add_metric([by], count)
+        yield from (settled, failed)
         yield CounterMetricFamily("oncegate_worker_restarts", "Workers that died.", health.worker_restarts)
 
         for name, text, value in (
@@ -69,6 +84,8 @@ class Report(Collector):
             ("examining", "Large bodies that are being compared, or wait for it.", metrics.examining),
             ("pending_writes", "Store writes that failed and are being retried.", metrics.pending_writes),
             ("unknown_keys", "Unresolved unknown keys in the store, whichever gateway ran them.", health.unknown_keys),
+            ("stuck_keys", "Those of them that will not be settled without a person.", health.stuck),
+            ("unfenced_routes", "Routes that have a handler outside their fence.", len(health.unfenced_routes)),
             ("unknown_oldest_age_seconds", "How long the oldest of them has been unknown.", health.oldest_unknown),
             ("store_up", "Whether the last check of the store worked.", health.store_up),
             ("config_last_reload_successful", "Whether the last reload worked.", health.reload_ok),

@@ -12,7 +12,8 @@ OUTCOMES = (
     "executed", "replayed", "released", "passed", "client_closed", "would_execute", "would_replay", "would_reject",
     *KINDS,
 )  # fmt: skip
-STORE_OPERATIONS = ("claim", "peek", "load", "renew", "complete", "release", "abandon")
+STORE_OPERATIONS = ("claim", "peek", "load", "renew", "complete", "release", "abandon", "settle")
+SETTLERS = ("fence", "lookup")
 # A route's series take 6 KB of a scrape.
 _EXPECTED_ROUTES = 500
 BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0)
@@ -50,6 +51,8 @@ class Metrics:
         self.routes: defaultdict[str, RouteCounts] = defaultdict(RouteCounts)
         self.store = {operation: Histogram() for operation in STORE_OPERATIONS}
         self.store_errors = dict.fromkeys(STORE_OPERATIONS, 0)
+        self.settled = {(by, action): 0 for by in SETTLERS for action in ("resolve", "release")}
+        self.settle_errors = dict.fromkeys(SETTLERS, 0)
         # Copied in at each scrape from the parts that keep these numbers.
         self.in_flight = 0
         self.waiting = 0
@@ -86,6 +89,10 @@ class Metrics:
         for operation in STORE_OPERATIONS:
             self.store[operation].add(other.store[operation])
             self.store_errors[operation] += other.store_errors[operation]
+        for kind in self.settled:
+            self.settled[kind] += other.settled[kind]
+        for by in SETTLERS:
+            self.settle_errors[by] += other.settle_errors[by]
         if gauges:
             self.in_flight += other.in_flight
             self.waiting += other.waiting

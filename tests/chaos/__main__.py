@@ -5,24 +5,26 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tests.chaos.checks import figures, violations
+from tests.chaos.checks import describe_times, figures, settling_times, violations
 from tests.chaos.run import run
 from tests.chaos.world import STORES
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description="Checks the four promises under faults.")
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description="Checks the promises under faults.")
     parser.add_argument("--seed", type=int, default=1, help="fixes the clients' and the nemesis's choices, not timing")
     parser.add_argument("--requests", type=int, default=200_000, help="at least this many, over all stores")
     parser.add_argument("--faults", type=int, default=200, help="likewise")
     parser.add_argument("--stores", nargs="+", choices=list(STORES), default=list(STORES))
+    parser.add_argument("--fence", action="store_const", const="inserts", help="also checks exactly once")
     options = parser.parse_args()
 
-    total, broken = Counter(), False
+    total, times, broken = Counter(), [], False
     for kind in options.stores:
         folder = Path(tempfile.mkdtemp(prefix=f"oncegate-chaos-{kind}-"))
         share = len(options.stores)
-        history = run(folder, kind, options.seed, options.requests / share, options.faults / share)
+        history = run(folder, kind, options.seed, options.requests / share, options.faults / share, fence=options.fence)
+        times += settling_times(history)
         total.update(figures(history))
         print(f"{kind}: {_line(figures(history))}\n  faults: {_line(Counter(sorted(history.faults)))}")
         found = {**violations(history), "no traceback": history.tracebacks}
@@ -40,6 +42,8 @@ def main():
         else:
             shutil.rmtree(folder)
     print(f"total: {_line(total)}")
+    if times:
+        print(f"from a fault to its settling: {describe_times(times)}")
     return broken
 
 

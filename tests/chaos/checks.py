@@ -1,5 +1,6 @@
-"""One check for each of the four promises. Each yields its violations."""
+"""One check for each promise. Each yields its violations."""
 
+import statistics
 from collections import Counter
 
 # The gateway's answers that tell a client "this attempt was not run".
@@ -29,7 +30,7 @@ def at_most_once(history):
         if count > 1:
             yield f"{key} ran {count} times for {value}"
     for attempt, count in Counter(execution.attempt for execution in history.executions).items():
-        if count > 1:
+        if count > 1 + history.fenced:  # once more, if the fence has said that the first did not act
             yield f"attempt {attempt} was sent {count} times"
 
 
@@ -45,7 +46,7 @@ def exact_replay(history):
             elif attempt.replayed == (source.attempt == attempt.id):
                 yield f"attempt {attempt.id} has the wrong Idempotent-Replayed"
             elif attempt.replayed and source.declined:
-                yield f"attempt {attempt.id} got a replay of a 429"
+                yield f"attempt {attempt.id} got a replay of a request that did not act"
 
 
 def no_leak(history):
@@ -56,7 +57,7 @@ def no_leak(history):
 
 
 def no_guess(history):
-    reached = {execution.attempt for execution in history.executions}
+    reached = {e.attempt for e in history.executions if not (history.fenced and e.declined)}
     acted = {execution.key for execution in history.executions if not execution.declined}
     for attempt in history.attempts:
         if attempt.code in _NOT_RUN and attempt.id in reached:
@@ -72,11 +73,41 @@ def no_guess(history):
             yield f"{record['key']} is in flight with no owner"
 
 
+def exactly_once(history):
+    """With a fence, each operation is in the ledger once, and its client has had that execution's whole response."""
+    ledger = [execution for execution in history.executions if not execution.declined]
+    runs = Counter((execution.key, execution.caller) for execution in ledger)
+    for key, caller in {(attempt.key, attempt.caller) for attempt in history.attempts}:
+        if runs[key, caller] != 1:
+            yield f"{key} was applied {runs[key, caller]} times for {caller}"
+    held = {attempt.execution for attempt in history.attempts if attempt.essence and attempt.status == 201}
+    for execution in held.symmetric_difference(execution.id for execution in ledger):
+        yield f"execution {execution} {'is not in the ledger' if execution in held else 'never reached its client'}"
+    for record in history.unsettled:
+        yield f"{record['key']} is left {record['state']}"
+
+
 PROMISES = {"at most once": at_most_once, "exact replay": exact_replay, "no leak": no_leak, "no guess": no_guess}
 
 
 def violations(history):
-    return {name: list(check(history)) for name, check in PROMISES.items()}
+    promises = PROMISES | ({"exactly once": exactly_once} if history.fenced else {})
+    return {name: list(check(history)) for name, check in promises.items()}
+
+
+def settling_times(history):
+    """From the start of a fault to the settling of each attempt that was open during it. Planned 500s don't count."""
+    planned = {execution.attempt for execution in history.executions if execution.status == 500}
+    for attempt in history.attempts:
+        if attempt.id in history.settled and attempt.id not in planned:
+            settled = history.settled[attempt.id]
+            starts = [start for start, end in history.fault_times if start <= settled and attempt.sent <= end]
+            if starts:
+                yield settled - starts[0]
+
+
+def describe_times(times):
+    return f"{len(times):,} keys, {statistics.median(times):.2f} s in the median, {max(times):.2f} s at most"
 
 
 def figures(history):
@@ -89,6 +120,7 @@ def figures(history):
         "executions": sum(not execution.declined for execution in history.executions),
         "replays": sum(attempt.replayed for attempt in history.attempts),
         "caller_changed": sum(attempt.code == "caller_changed" for attempt in history.attempts),
+        "settled": len(history.settled),
         "unknown": len(unknown),
         # The cost to users: a person has to release these, though nothing happened.
         "unknown, never arrived": sum(record["request_id"] not in sent for record in unknown),

@@ -9,6 +9,7 @@ import itertools
 import json
 import random
 import re
+import time
 import uuid
 
 from tests.chaos.history import Attempt, essence
@@ -37,7 +38,10 @@ class Clients:
 
         async def client():
             for payment in payments:
-                await self._attempt(rng, *payment, final=True)
+                for _ in range(5 if self._history.fenced else 1):
+                    attempt = await self._attempt(rng, *payment, final=True)
+                    if attempt.essence and attempt.status < 500:
+                        break
 
         await asyncio.gather(*(client() for _ in range(count)))
         for _, writer in itertools.chain(*self._idle.values()):
@@ -50,6 +54,8 @@ class Clients:
                 return
             unique = uuid.UUID(int=rng.getrandbits(128), version=4)
             key = rng.choice([f"plain-{number}-{serial}", f"random-{unique}", f"stable-{number}-{serial}"])
+            if self._history.fenced:  # only a stable caller can always be given their response
+                key = f"stable-{number}-{serial}"
             key, caller, request = payment = key, f"user-{number}", f"pay-{rng.randrange(10**6)}"
             self._payments.append(payment)
             # What happens at the same moment as the payment, or after it.
@@ -57,6 +63,8 @@ class Clients:
                 [], [], [payment], [payment] * 3, [(key, "stranger", request)], [(key, "stranger", "other")],
                 [(key, caller, "changed")],
             ])  # fmt: skip
+            if self._history.fenced:
+                self._payments += [other for other in company if other != payment]
             rngs = [random.Random(rng.random()) for _ in range(len(company) + 1)]
             if rng.random() < 0.5:
                 await asyncio.gather(
@@ -80,11 +88,11 @@ class Clients:
             await asyncio.sleep(rng.uniform(0, 0.1))
 
     async def _attempt(self, rng, key, caller, request, final=False):
-        attempt = Attempt(f"a{next(self._numbers)}", key, caller, request, final)
+        attempt = Attempt(f"a{next(self._numbers)}", key, caller, request, final, sent=time.time())
         self._history.attempts.append(attempt)
         plan = {
             "what": request,
-            "status": rng.choices([201, 500, 429], [90, 4, 6])[0],
+            "status": 201 if final else rng.choices([201, 500, 429], [90, 4, 6])[0],
             "delay": 0
             if final
             else rng.choices([0, 0.01, 0.2, 1.2], [70, 26, 3.5, 0.5])[0],  # the last is past `timeout`

@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 
-_FRAMING = ("content-length", "transfer-encoding", "connection", "idempotent-replayed")
+_FRAMING = ("content-length", "transfer-encoding", "connection", "idempotent-replayed", "oncegate-settled")
 
 
 def essence(status, headers, body):
@@ -27,6 +27,7 @@ class Attempt:
     replayed: bool = False
     execution: str | None = None  # which of the upstream's responses it got, or began to get
     essence: str | None = None  # None if the response was cut
+    sent: float = 0
 
 
 @dataclass(slots=True)
@@ -38,9 +39,10 @@ class Execution:
     key: str
     caller: str
     request: str
-    declined: bool  # it answered 429, and did not act
+    declined: bool  # it did not act: it answered 429 or, with a fence, is not in the ledger
     essence: str
     credential: str = ""  # the token or cookie by which the caller was known
+    status: int = 201  # what it meant to answer
 
 
 @dataclass
@@ -50,6 +52,9 @@ class History:
     faults: list[str] = field(default_factory=list)
     unsettled: list[dict] = field(default_factory=list)  # the store's in-flight and unknown records at the end
     tracebacks: list[str] = field(default_factory=list)
+    fenced: bool = False
+    fault_times: list[tuple[float, float]] = field(default_factory=list)
+    settled: dict[str, float] = field(default_factory=dict)  # when the fence settled each attempt
 
     def save(self, path):
         path.write_text(json.dumps(asdict(self)))

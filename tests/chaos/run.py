@@ -9,16 +9,23 @@ import time
 import uvloop
 
 from tests.chaos.clients import Clients
-from tests.chaos.history import Execution, History
+from tests.chaos.fenced_world import FencedWorld
+from tests.chaos.history import History
 from tests.chaos.world import LEASE, World
 from tests.harness.processes import wait_for
 
 CLIENTS = 32
 
 
-def run(folder, kind, seed, requests, faults, rules=None, only=None):
-    """Goes on until there have been `requests` and `faults`. `only` replaces the list of faults."""
-    world, history = World(folder, kind, rules), History()
+def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None):
+    """Goes on until there have been `requests` and `faults`. `only` replaces the list of faults.
+
+    `fence` is None, "inserts" or, to show that the checks can fail, "only-looks".
+    """
+    world, history = (
+        (FencedWorld(folder, kind, fence) if fence else World(folder, kind, rules)),
+        History(fenced=bool(fence)),
+    )
     try:
         world.start()
         clients = Clients(world.ports, history, seed)
@@ -31,23 +38,28 @@ def run(folder, kind, seed, requests, faults, rules=None, only=None):
                     names = only or world.faults()
                     deck = deck or rng.sample(names, len(names))  # so that a short run has every kind
                     history.faults.append(deck.pop())
+                    started = time.time()
                     getattr(world, history.faults[-1])(rng)
+                    history.fault_times.append((started, time.time()))
             finally:
                 clients.going = False
 
         async def main():
             await asyncio.gather(clients.run(CLIENTS), asyncio.to_thread(nemesis))
             await asyncio.to_thread(_calm_down, world)
+            if fence:  # before any client comes back
+                history.unsettled = await asyncio.to_thread(_left_by_the_fence, world)
             await clients.retry_everything(CLIENTS)
 
         uvloop.run(main())
         for gateway in world.gateways:
             history.tracebacks += gateway.faults()
         history.tracebacks += world.tracebacks
-        history.unsettled = _records(world, "in_flight") + _records(world, "unknown")
+        history.unsettled += _records(world, "in_flight") + _records(world, "unknown")
+        history.executions = world.executions()
+        history.settled = world.settled()
     finally:
         world.kill()
-    history.executions = [Execution(**json.loads(line)) for line in world.journal.read_text().splitlines()]
     return history
 
 
@@ -61,3 +73,9 @@ def _calm_down(world):
         gateway.idle()
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not _records(world, "in_flight"), 5 * LEASE)
+
+
+def _left_by_the_fence(world):
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not _records(world, "unknown"), 30)
+    return _records(world, "unknown")

@@ -28,6 +28,18 @@ def test_the_promises_hold(tmp_path, store, faults):
     assert figures(history)["replays"] > 100
 
 
+def test_a_fence_gives_exactly_once(tmp_path):
+    faults = ["die_before", "die_inside", "die_after", "arrive_late", "kill_gateway"]
+    history = run(tmp_path, "standalone", seed=1, requests=1000, faults=len(faults), only=faults, fence="inserts")
+    assert "exactly once" in violations(history) and broken(history) == set()
+    assert history.tracebacks == [] and figures(history)["settled"] > 10
+
+
+def test_it_catches_a_fence_that_only_looks(tmp_path):
+    history = run(tmp_path, "sqlite", seed=4, requests=0, faults=3, only=["arrive_late"], fence="only-looks")
+    assert broken(history) >= {"at most once", "exactly once"}
+
+
 def test_it_catches_a_gateway_that_takes_over_lapsed_leases(tmp_path):
     faults = ["kill_gateway"]
     history = run(tmp_path, "standalone", seed=2, requests=0, faults=4, only=faults, rules={"on_unknown": "retry"})

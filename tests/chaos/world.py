@@ -7,9 +7,11 @@ import signal
 import sqlite3
 import sys
 import time
+from datetime import datetime
 
 import redis
 
+from tests.chaos.history import Execution
 from tests.harness.gateway import Gateway, environment
 from tests.harness.processes import Process, accepts, children_of, free_port, wait_for
 from tests.harness.redis import ClusterGroup, Redis, SentinelGroup
@@ -20,12 +22,12 @@ LEASE = 2.0
 
 
 class World:
-    def __init__(self, folder, kind, rules=None):
+    def __init__(self, folder, kind, rules=None, bank="bank", options=()):
         self.folder, self.kind = folder, kind
         self.journal = folder / "journal"
         self.store = STORES[kind] and STORES[kind](folder)
         self._bank_port = free_port()
-        command = [sys.executable, "-m", "tests.chaos.bank", self._bank_port, self.journal]
+        command = [sys.executable, "-m", f"tests.chaos.{bank}", self._bank_port, self.journal, *options]
         self.bank = Process(command, folder / "bank.log", environment())
         config = folder / "oncegate.yaml"
         settings = {
@@ -67,6 +69,14 @@ class World:
         for process in (*self.gateways, self.bank, self.store):
             if process:
                 process.kill()
+
+    def executions(self):
+        return [Execution(**json.loads(line)) for line in self.journal.read_text().splitlines()]
+
+    def settled(self):
+        lines = (line for gateway in self.gateways for line in gateway.log.read_text().splitlines())
+        events = [json.loads(line) for line in lines if '"event":"audit"' in line and line.endswith("}")]
+        return {event["request_id"]: datetime.fromisoformat(event["time"]).timestamp() for event in events}
 
     def faults(self):
         names = [

@@ -52,7 +52,7 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
             {"path": "/asks", "caller": {"auth": {"url": "/me", "id": "json:/id"}}},
             {"path": "/small", "max_response_size": 1},
             {"path": "/slow", "timeout": "500ms"},
-            {"path": "/status", "replay": "status"},
+            {"path": "/settles", "settle": {"lookup": "/find/{key}"}},
         ],
     )
     # Only a faulty network between them can make a browser's request malformed or slow.
@@ -87,6 +87,7 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
     reads("headers_too_large", "/pay", X_Padding="x" * 9000)
     reads("bad_request", "/pay", port=network.port, X_User="mangled")
     reads("request_timeout", "/pay", size=999, port=network.port)
+    reads("outcome_pending", "/settles?status=502")
     fetch("/small", "b"), reads("response_not_stored", "/small", "b")
     fetch("/pay?status=502", "c"), reads("outcome_unknown", "/pay?status=502", "c")
     reads("upstream_timeout", "/slow?sleep=600", "d"), reads("request_in_progress", "/slow?sleep=600", "d")
@@ -102,7 +103,7 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
         reads("overloaded", "/pay")
     api.kill()
     gateway.idle(), reads("upstream_unreachable", "/pay")
-    assert set(KINDS) - seen == {"internal_error"}
+    assert set(KINDS) - seen == {"internal_error", "path_reserved"}  # a bug, and a path whose preflight is refused too
 
 
 def test_only_a_request_that_needed_a_preflight_gets_cors_headers(launch, upstream):

@@ -56,13 +56,13 @@ def test_the_demo_counts_its_charges_and_its_curl_lines_work(start, tmp_path):
     )
     wait_for(lambda: "Ctrl-C" in demo.output())
     text = demo.output()
-    assert re.findall(r"count of charges: (\d)", text) == ["1", "2", "2"]
-    assert text.count("Idempotent-Replayed: true") == 2 and "key_reused" in text
+    assert re.findall(r"count of charges: (\d)", text) == ["1", "2", "2", "3"]
+    assert text.count("Idempotent-Replayed: true") == 2 and "key_reused" in text and "Oncegate-Settled: lookup" in text
     charge, count = re.findall(r"^  (curl .*)", text, re.MULTILINE)
     outputs = [
         subprocess.run(line, shell=True, capture_output=True, text=True).stdout for line in (charge, charge, count)
     ]
-    assert "Idempotent-Replayed" in outputs[1] and json.loads(outputs[2])["count"] == 3
+    assert "Idempotent-Replayed" in outputs[1] and json.loads(outputs[2])["count"] == 4
     demo.signal(signal.SIGINT)
     assert demo.popen.wait(30) == 0
 

@@ -71,7 +71,11 @@ def test_a_living_owner_is_respected_and_a_frozen_one_is_fenced_off(launch, upst
         upstream.gate.set()
         gateway.thaw()
         assert wire.answer().status == 201
-    assert gateway.post("/charges?hold").essence() == (200, [("X-By", "operator")], body)
+    assert gateway.post("/charges?hold").essence() == (
+        200,
+        [("X-By", "operator"), ("Oncegate-Settled", "operator")],
+        body,
+    )
     assert "Only an unknown key" in gateway.keys(*resolve).stderr
     wait_for(lambda: gateway.events("response_dropped"))
 

@@ -78,7 +78,7 @@ class Rig:
         settings = Settings(upstream="http://scripted", store=store, defaults=rules)
         self.rules = plans(settings)[-1].rules
         self.store = make_store(settings.store)
-        self.engine = Engine(Storage(self.store, Sealer(), Metrics()), settings)
+        self.engine = Engine(Storage(self.store, Sealer(), Metrics()), settings, Metrics())
         self.api = ScriptedPool()
         self._upstream = Upstream(settings.upstream)
         self._upstream.send = self.api.send

@@ -1,19 +1,32 @@
-"""Real frameworks, under gunicorn."""
+"""Apps on real frameworks."""
 
 import sys
 
 from tests.harness.gateway import environment
-from tests.harness.processes import Process, accepts, free_port, wait_for
+from tests.harness.processes import ROOT, Process, accepts, free_port, program, wait_for
 
 
-class Gunicorn(Process):
-    def __init__(self, app, folder, *options, env=None):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        command = [sys.executable, "-m", "gunicorn", "-b", f"127.0.0.1:{self.port}", "--threads", 8, *options, app]
-        super().__init__(command, folder / f"gunicorn-{self.port}.log", environment(env), folder)
+class App(Process):
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
 
     def start(self):
+        wait_for(lambda: not accepts(self.port))
         super().start()
         wait_for(lambda: accepts(self.port))
         return self
+
+
+class Gunicorn(App):
+    def __init__(self, app, folder, *options, env=None):
+        self.port = free_port()
+        command = [sys.executable, "-m", "gunicorn", "-b", f"127.0.0.1:{self.port}", "--threads", 8, *options, app]
+        super().__init__(command, folder / f"gunicorn-{self.port}.log", environment(env), folder)
+
+
+class Node(App):
+    def __init__(self, script, folder, env):
+        self.port = free_port()
+        env = environment({**env, "PORT": str(self.port)})
+        super().__init__([program("node"), ROOT / script], folder / f"node-{self.port}.log", env, folder)

@@ -52,7 +52,8 @@ def accepts(port):
 
 
 def program(name):
-    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    debians = ["/usr/sbin", *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
+    found = shutil.which(name, path=":".join([os.environ["PATH"], *debians]))
     assert found, f"{name} is not installed; `make tools` installs it on Debian, and names it elsewhere"
     return found
 

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from gateway.core.life import State, Verdict
-from gateway.store.contract import INLINE, OPERATOR, Completion
+from gateway.core.settling import TOKEN_OF
+from gateway.store.contract import INLINE, Completion
 from tests.harness.gateway import environment
 from tests.harness.processes import wait_for
 
@@ -161,4 +162,12 @@ def test_an_operator_fences_off_the_owner(db):
     assert db.overrule(seen, Completion(200, b"settled", DAY))
     assert not db.complete(claim, 201, b"late", DAY) and not db.release(claim)
     assert db.claim(db.new()).payload == b"settled"
-    assert db.records()[0].token == OPERATOR
+    assert db.records()[0].token == TOKEN_OF["operator"]
+
+
+@pytest.mark.parametrize(("ttl", "lives"), [(1000, 600_000), (DAY, DAY)])
+def test_a_settled_record_lives_at_least_as_long_as_it_would_have_stayed_unknown(db, ttl, lives):
+    db.abandon(claimed(db, unknown_ttl=600_000))
+    assert db.overrule(db.records()[0], Completion(200, b"", ttl, TOKEN_OF["fence"]))
+    (record,) = db.records()
+    assert (record.token, record.expires - record.since) == (TOKEN_OF["fence"], pytest.approx(lives, abs=10_000))

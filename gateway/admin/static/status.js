@@ -10,7 +10,7 @@ const GROUPS = {
   passed: ["passed", "client_closed"],
   observed: ["would_execute", "would_replay", "would_reject"],
   refused: [], // every other outcome
-  failed: ["outcome_unknown", "upstream_unreachable", "upstream_timeout", "store_unavailable", "auth_unavailable", "overloaded", "internal_error"],
+  failed: ["outcome_unknown", "outcome_pending", "upstream_unreachable", "upstream_timeout", "store_unavailable", "auth_unavailable", "overloaded", "internal_error"],
 };
 const STOPPED = ["replayed", "request_in_progress", "response_not_stored", "caller_changed"];
 
@@ -53,7 +53,8 @@ function set(id, text, bad = false) {
 function showHealth(status) {
   const troubles = [
     !status.store_up && "The store is down",
-    status.unknown_keys > 0 && `An unknown key has waited ${age(status.oldest_unknown)} for a decision`,
+    status.stuck_keys > 0 && `An unknown key has waited ${age(status.oldest_unknown)} for a decision`,
+    status.unfenced_routes.length > 0 && `A handler is outside the fence of ${status.unfenced_routes.join(", ")}`,
     status.pending_writes > 0 && "Writes are waiting for the store",
     !status.reload_ok && "The last reload failed",
     status.restart_needed && "Some changed settings need a restart",

@@ -57,13 +57,14 @@ class Upstream:
         for group in self._groups:
             group.close()
 
-    def host_for(self, request: Request | None) -> bytes:
-        return self._host or (request.fields.get(b"host", [self._authority])[0] if request else self._authority)
+    def host_for(self, clients: bytes) -> bytes:
+        """The Host to send, given the one that the client sent."""
+        return self._host or clients or self._authority
 
     def head_for(self, request: Request, extra: Headers | None = None) -> bytes:
         headers = forwarded_headers(request)
         if self._host or b"host" not in request.fields:
-            headers = with_host(headers, self.host_for(request))
+            headers = with_host(headers, self.host_for(request.host_header))
         if extra:
             headers += extra
         target = self._prefix + request.target if self._prefix and request.target != b"*" else request.target

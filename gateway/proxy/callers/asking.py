@@ -63,7 +63,7 @@ class AuthCallers:
 
     def _question(self, request: Request) -> Headers:
         return [
-            (b"host", self._upstream.host_for(request)),
+            (b"host", self._upstream.host_for(request.host_header)),
             *own_headers(request, self._rule),
             (b"accept", b"application/json"),
             (b"x-forwarded-method", request.method.encode()),

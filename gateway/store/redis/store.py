@@ -1,6 +1,7 @@
 """The store contract on Redis. `lua/common.lua` describes the layout."""
 
 import asyncio
+import random
 import re
 from binascii import hexlify
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,7 +12,6 @@ from gateway.config.store_url import RedisUrl
 from gateway.core.life import LAPSED, RUNNING, Change, Claim, Outcome, Ref, State, Verdict, change_for, state_of
 from gateway.store.contract import (
     FORMAT_VERSION,
-    OPERATOR,
     WITHDRAWN_FOR,
     Census,
     Completion,
@@ -147,7 +147,7 @@ class RedisStore(Store):
     async def overrule(self, record: Record, completion: Completion | None) -> bool:
         arguments = [record.ref.id, record.token, record.state.encode()]
         if completion:
-            arguments += [OPERATOR, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl]
+            arguments += [completion.token, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl]
         return bool(await self._eval(scripts.OVERRULE, record.ref, *arguments, confirm=bool))
 
     async def _inspect(self, ref: Ref, *arguments: bytes, name: bytes = b"") -> list[tuple[Record, bytes]]:
@@ -164,6 +164,7 @@ class RedisStore(Store):
                 token=header.token,
                 created=header.created,
                 since=header.deadline,
+                age=now - header.deadline,
                 grace=max(header.deadline - now, 0) if header.phase == LAPSED else 0,
                 expires=None if header.phase == RUNNING else now + ttl,
                 status=header.status,
@@ -180,19 +181,23 @@ class RedisStore(Store):
 
     async def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
         await self._topology.refresh()
-        seen: set[bytes] = set()  # SCAN may give a name twice
-        async for names in (
-            self._all_names(namespace) if state in (None, State.COMPLETED) else self._unsettled(namespace)
-        ):
-            inspections = []
-            for name in names:
-                if name not in seen and (match := _RECORD_NAME.fullmatch(name)):
-                    seen.add(name)
-                    ref = Ref(namespace, bytes.fromhex((match[1] + match[2]).decode()), b"")
-                    inspections.append(self._inspect(ref, b"one", name=name))
-            for found in await _all(inspections):
-                for record, _ in found:
-                    yield record
+        if state in (None, State.COMPLETED):
+            walks = [self._all_names(namespace)]
+        else:
+            # In an order of its own, so that gateways which all settle keys don't all take the same ones.
+            walks = [self._unsettled(namespace, bucket) for bucket in random.sample(range(BUCKETS), BUCKETS)]
+        for walk in walks:
+            seen: set[bytes] = set()  # SCAN may give a name twice
+            async for names in walk:
+                inspections = []
+                for name in names:
+                    if name not in seen and (match := _RECORD_NAME.fullmatch(name)):
+                        seen.add(name)
+                        ref = Ref(namespace, bytes.fromhex((match[1] + match[2]).decode()), b"")
+                        inspections.append(self._inspect(ref, b"one", name=name))
+                for found in await _all(inspections):
+                    for record, _ in found:
+                        yield record
 
     async def _all_names(self, namespace: str) -> AsyncIterator[list[bytes]]:
         for link in set(self._topology.links):
@@ -202,14 +207,13 @@ class RedisStore(Store):
                 cursor, names = await link.command(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", _PAGE)
                 yield names
 
-    async def _unsettled(self, namespace: str) -> AsyncIterator[list[bytes]]:
-        for bucket, link in enumerate(self._topology.links):
-            for suffix in (b":running2", b":running", b":lapsed"):
-                cursor = None
-                while cursor != b"0":
-                    name = _buckets(namespace)[bucket] + suffix
-                    cursor, entries = await link.command(b"ZSCAN", name, cursor or b"0", b"COUNT", _PAGE)
-                    yield entries[::2]
+    async def _unsettled(self, namespace: str, bucket: int) -> AsyncIterator[list[bytes]]:
+        link = self._topology.links[bucket]
+        cursors = {_buckets(namespace)[bucket] + suffix: b"0" for suffix in (b":running2", b":running", b":lapsed")}
+        while cursors:
+            pages = await _all([link.command(b"ZSCAN", name, at, b"COUNT", _PAGE) for name, at in cursors.items()])
+            cursors = {name: at for name, (at, _) in zip(cursors, pages, strict=True) if at != b"0"}
+            yield [name for _, entries in pages for name in entries[::2]]
 
     async def sweep(self, namespace: str) -> Census:
         buckets = [Ref(namespace, bytes([bucket]), b"") for bucket in range(BUCKETS)]

@@ -11,7 +11,6 @@ from gateway.core.life import COMPLETED, GUARD_SIZE, LAPSED, RUNNING, Change, Cl
 from gateway.store.contract import (
     FORMAT_VERSION,
     INLINE,
-    OPERATOR,
     WITHDRAWN_FOR,
     Census,
     Completion,
@@ -225,7 +224,9 @@ class Transaction:
         own, change = self._own(seen.ref), Change.COMPLETE if completion else Change.RELEASE
         if own is None or not life.operator_may(change, own, seen):
             return False
-        own.token = OPERATOR
+        if completion:
+            own.token = completion.token
+            completion = msgspec.structs.replace(completion, ttl=max(completion.ttl, (own.expires or 0) - self._now))
         self._apply(own, change, completion)
         return True
 
@@ -285,6 +286,7 @@ class Transaction:
             token=row.token,
             created=row.created,
             since=row.deadline,
+            age=self._now - row.deadline,
             grace=max(row.deadline - self._now, 0) if row.phase == LAPSED else 0,
             expires=row.expires,
             status=row.status,

@@ -68,7 +68,7 @@ if present > 0 then
     if other then
       if other.version == 2 and other.fingerprint ~= new.fingerprint then return MISMATCH end
       if other.phase == COMPLETED then return with_record(OTHER_COMPLETED, other) end
-      return is_unknown(other) and OTHER_UNKNOWN or BUSY
+      return is_unknown(other) and with_record(OTHER_UNKNOWN, other) or BUSY
     end
   end
   -- While there are others, FIRST stays free of format 2: an older gateway reads it on the way to its own record.

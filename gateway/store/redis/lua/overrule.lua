@@ -6,7 +6,7 @@ local state = r.phase == COMPLETED and 'completed' or is_unknown(r) and 'unknown
 if state ~= ARGV[3] or (ARGV[4] and state == 'completed') then return 0 end
 if ARGV[4] then
   r.token = ARGV[4]
-  finish(r, ARGV[5], ARGV[6], ARGV[7])
+  finish(r, ARGV[5], ARGV[6], math.max(ARGV[7], call('PTTL', r.name)))
 else
   remove(r)
 end

@@ -1,0 +1,3 @@
+-- Run this daily. A row must outlive the route's unknown_ttl, which is 30 days by default, and any outage of the
+-- gateway's store. With no row, the fence would say of an attempt that acted that it did not.
+DELETE FROM oncegate_attempts WHERE created < now() - interval '60 days';

@@ -1,0 +1,163 @@
+"""From one route's effective settings to the rules that the request path reads."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from gateway.config.caller_schema import CallerSettings
+from gateway.config.presets import PRESETS, SUBSCRIPTIONS
+from gateway.config.rule_schema import BodyRule, FirstOf, Ignore, RuleSettings
+from gateway.config.settle_schema import SettleSettings
+from gateway.core.callers.rule import CallerRule, FieldName, is_stable, parse_field
+from gateway.core.content import Ignored, parse_ignored
+from gateway.core.digest import digest
+from gateway.core.documents import parse_pointer
+from gateway.core.identity import Sameness
+from gateway.core.keys import KeyRule, parse_source
+from gateway.core.notes import Notes, parse_note, placeholders
+from gateway.core.outcomes import Entry, OutcomeRules, parse_entry, parse_statuses
+from gateway.core.request import split_path
+from gateway.core.routes import Pattern
+from gateway.core.rules import Rules
+from gateway.core.settling import FenceRule, LookupRule
+
+PRESET_SETTINGS = {name: RuleSettings.model_validate(values) for name, values in PRESETS.items()}
+
+
+class Placement(NamedTuple):
+    """What a route's rules need to know beyond its settings."""
+
+    name: str
+    pattern: Pattern
+    preset: str | None
+    prefix: str
+    reserved: frozenset[tuple[bytes, ...]]
+
+
+def path_of(text: str) -> tuple[bytes, ...]:
+    return tuple(split_path(text.lower().encode()))
+
+
+def _as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def key_rule(settings: RuleSettings, preset: str | None = None) -> KeyRule:
+    choices = settings.key.first_of if isinstance(settings.key, FirstOf) else [settings.key]
+    # A route with a key of its own has said what is the same.
+    within = SUBSCRIPTIONS.get(preset, ()) if preset and settings.key == PRESET_SETTINGS[preset].key else ()
+    return KeyRule(
+        tuple(tuple(map(parse_source, _as_list(choice))) for choice in choices),
+        lenient=preset is not None,
+        within=tuple(map(parse_source, within)),
+    )
+
+
+def caller_rule(settings: RuleSettings, key: KeyRule) -> CallerRule:
+    caller = settings.caller
+    harmless = frozenset(FieldName("header", name) for name in key.headers)
+    if caller in ("credentials", "none"):
+        return CallerRule(kind=str(caller), stable=caller == "none", harmless=harmless)
+    if not isinstance(caller, CallerSettings):
+        caller = CallerSettings(fields=_as_list(caller))
+    if caller.ignore:
+        return CallerRule(kind="credentials", stable=False, harmless=harmless.union(map(parse_field, caller.ignore)))
+
+    stable = caller.stable is not False
+    if jwt := caller.jwt:
+        claim = FieldName("claim", jwt.claim.encode())
+        return CallerRule(kind="jwt", stable=stable, fields=(claim,), harmless=harmless, token=parse_field(jwt.from_))
+    if auth := caller.auth:
+        return CallerRule(
+            kind="auth", stable=stable, fields=(FieldName(auth.id, auth.url.encode()),), harmless=harmless
+        )
+    fields = tuple(map(parse_field, caller.fields or ()))
+    if caller.stable is None:
+        # Where equal requests of different people are the rule, a guard would have them block each other.
+        stable = is_stable(fields) or "content" in key.kinds or settings.fingerprint == "none"
+    return CallerRule(kind="fields", stable=stable, fields=fields, harmless=harmless)
+
+
+def _ignored(settings: RuleSettings) -> Ignored:
+    entries = [*map(parse_ignored, settings.fingerprint.ignore)] if isinstance(settings.fingerprint, Ignore) else []
+    return Ignored(
+        json=tuple(value for place, value in entries if place == "json"),
+        query=frozenset(value for place, value in entries if place == "query"),
+        form=frozenset(value for place, value in entries if place == "form"),
+    )
+
+
+def _entry(entry: str | BodyRule) -> Entry:
+    if isinstance(entry, str):
+        return _status_entry(entry)
+    return Entry(
+        parse_statuses(entry.status.lower()), pointer=parse_pointer(entry.pointer), values=frozenset(entry.in_)
+    )
+
+
+_status_entry = lru_cache(maxsize=256)(parse_entry)
+
+
+@lru_cache(maxsize=64)  # thousands of routes mostly share one
+def _outcome_rules(
+    release_on: tuple[Entry, ...], unknown_on: tuple[Entry, ...], *, prefix: str, fenced: bool
+) -> OutcomeRules:
+    return OutcomeRules(release_on=release_on, unknown_on=unknown_on, prefix=split_path(prefix.encode()), fenced=fenced)
+
+
+def _settle_rule(settings: RuleSettings, route: str) -> FenceRule | LookupRule | None:
+    settle = settings.settle
+    if not isinstance(settle, SettleSettings) or settings.mode != "enforce":
+        return None
+    if settle.fence:
+        return FenceRule(id=digest(settle.fence, settle.name or route)[:8], url=settle.fence, token=settle.token or "")
+    assert settle.lookup
+    return LookupRule(
+        url=settle.lookup,
+        result=parse_pointer(settle.result) if settle.result else (),
+        status=settle.status,
+        release_after=settle.release_after,
+        covered=settings.fingerprint == "request" and all(one.kind != "header" for one in placeholders(settle.lookup)),
+    )
+
+
+def compile_rules(settings: RuleSettings, place: Placement) -> Rules:
+    preset = place.preset
+    key, settle = key_rule(settings, preset), _settle_rule(settings, place.name)
+    lookup = settle.url if isinstance(settle, LookupRule) else None
+    labels = {name: parse_note(text) for name, text in settings.labels.items()}
+    return Rules(
+        route=place.name,
+        mode=settings.mode,
+        webhook=preset is not None,
+        methods=frozenset(settings.methods),
+        sameness=Sameness(
+            key=key,
+            scoped=preset is not None or key.kinds != {"header"},
+            compare=settings.fingerprint != "none",
+            ignore=_ignored(settings),
+            max_unzipped=settings.max_request_size,
+            notes=Notes(place.pattern, labels, tuple(placeholders(lookup or ""))) if labels or lookup else None,
+            lookup=lookup,
+        ),
+        require_key=settings.require_key,
+        caller=caller_rule(settings, key),
+        ttl=settings.ttl,
+        unknown_ttl=settings.unknown_ttl,
+        status_only=settings.replay == "status",
+        wait=settings.wait,
+        timeout=min(settings.timeout, settings.give_up_after),
+        give_up_after=settings.give_up_after,
+        outcomes=_outcome_rules(
+            tuple(map(_entry, settings.release_on)),
+            tuple(map(_entry, settings.unknown_on)),
+            prefix=place.prefix,
+            fenced=isinstance(settle, FenceRule),
+        ),
+        retry_unknown=settings.on_unknown == "retry" and settle is None,
+        forward_on_store_error=settings.on_store_error == "forward",
+        max_request_size=settings.max_request_size,
+        max_response_size=settings.max_response_size,
+        settle=settle,
+        prefix=path_of(place.prefix),
+        reserved=place.reserved,
+    )

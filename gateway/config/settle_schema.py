@@ -1,0 +1,64 @@
+"""The `settle` and `labels` settings."""
+
+import re
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, model_validator
+
+from gateway.config.section import BY_SHAPE, MAPPING, VALUE, Section, setting
+from gateway.config.values import Duration, Endpoint, Text, check_endpoint, checked, matching, one_of, whole
+from gateway.core.documents import parse_pointer
+from gateway.core.notes import parse_note, placeholders, without_placeholders
+
+_MAX_LABELS = 8
+
+
+def _template(text: str) -> None:
+    if not placeholders(text):
+        raise ValueError("needs a placeholder that names the operation, as in /orders?reference={json:/reference}")
+    if "{" in urlsplit(text).netloc or set("{}") & set(without_placeholders(text)):
+        raise ValueError("may have placeholders only in its path and query, each in one pair of braces")
+    check_endpoint(without_placeholders(text))
+
+
+class SettleSettings(Section):
+    fence: Endpoint | None = setting(None, "The API's settling endpoint: a path on the route's upstream, or a URL.")
+    token: Annotated[str, matching(r"[!-~]+", "visible ASCII, with no space or line break")] | None = setting(
+        None, "The bearer token that the fence wants."
+    )
+    name: Text | None = setting(None, "Names the fence's database. By default, the route's name.")
+    lookup: Annotated[str, checked(_template)] | None = setting(
+        None, "A GET that finds the operation, with placeholders such as `{json:/reference}`, `{path:id}` or `{key}`."
+    )
+    result: Annotated[str, checked(parse_pointer)] | None = setting(
+        None, "Where the look-up's answer has the response to give. By default, all of it."
+    )
+    status: Annotated[int, whole(200, 599)] = setting(200, "The status to give with it.")
+    release_after: Duration | None = setting(
+        None, "You vouch that no request acts later than this, so a key that is still absent then is released."
+    )
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if bool(self.fence) == bool(self.lookup):
+            raise ValueError("give exactly one of fence and lookup")
+        form, others = ("fence", {"result", "status", "release_after"}) if self.fence else ("lookup", {"token", "name"})
+        if stray := sorted(others & self.model_fields_set):
+            raise ValueError(f"{stray[0]} does not go with {form}")
+        if self.fence and not self.token:
+            raise ValueError("a fence needs a token, or anyone who reaches it could shut requests out")
+        return self
+
+
+def _few(labels: dict[str, str]) -> dict[str, str]:
+    if len(labels) > _MAX_LABELS:
+        raise ValueError(f"may have at most {_MAX_LABELS} names")
+    for name in labels:
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+            raise ValueError(f"{name!r} is not a label's name: use 1 to 64 letters, digits and _ . -")
+    return labels
+
+
+Settle = Annotated[Annotated[str, one_of("off"), VALUE] | Annotated[SettleSettings, MAPPING], BY_SHAPE]
+Labels = Annotated[dict[str, Annotated[str, checked(parse_note)]], AfterValidator(_few)]

@@ -1,0 +1,73 @@
+"""The values of a request by which its operation can be found again: labels, and a look-up's placeholders."""
+
+import contextlib
+import re
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from gateway.core.content import Content
+from gateway.core.keys import MAX_LENGTH, Source, parse_source, read_source
+from gateway.core.problems import Problem
+from gateway.core.request import Request
+from gateway.core.routes import Pattern, Wildcard
+
+_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+
+
+def parse_note(text: str) -> Source:
+    kind, _, name = (part.strip() for part in text.partition(":"))
+    if kind.lower() == "key" and not name:
+        return Source("key")
+    if kind.lower() == "path" and name:
+        return Source("path", name)
+    if kind.lower() not in ("header", "json", "form", "query"):
+        raise ValueError(
+            f"{text!r} names no value: use header:Name, json:/pointer, form:name, query:name, path:name or key"
+        )
+    source = parse_source(text)
+    if source.kind == "header" and source.field in (b"authorization", b"cookie"):
+        raise ValueError(f"{text!r} is a credential, which must not go into a record or a URL")
+    return source
+
+
+def placeholders(template: str) -> list[Source]:
+    return [parse_note(text) for text in _PLACEHOLDER.findall(template)]
+
+
+def without_placeholders(template: str) -> str:
+    return _PLACEHOLDER.sub("x", template)
+
+
+def filled(template: str, values: list[str | None]) -> str | None:
+    """None if a value is missing, or would make the URL mean something else."""
+    if any(value in (None, "", ".", "..") for value in values):
+        return None
+    rest = iter(values)
+    return _PLACEHOLDER.sub(lambda _: quote(next(rest) or "", safe=""), template)
+
+
+@dataclass(frozen=True)
+class Notes:
+    pattern: Pattern
+    labels: dict[str, Source] = field(default_factory=dict)
+    lookup: tuple[Source, ...] = ()
+
+    def read(self, request: Request, content: Content, key: str | None) -> tuple[dict[str, str], list[str | None]]:
+        """The labels that the request has, and the look-up's values. A bad value is only missing, never an error."""
+        labels = {name: self._value(source, request, content, key) for name, source in self.labels.items()}
+        values = [self._value(source, request, content, key) for source in self.lookup]
+        return {name: value for name, value in labels.items() if value}, values
+
+    def _value(self, source: Source, request: Request, content: Content, key: str | None) -> str | None:
+        with contextlib.suppress(Problem, UnicodeError):
+            if source.kind == "key":
+                return key
+            if source.kind != "path":
+                return read_source(source, request, content)
+            wild = [(place, part) for place, part in enumerate(self.pattern.segments) if isinstance(part, Wildcard)]
+            for name, (place, part) in zip(self.pattern.names, wild, strict=True):
+                if name == source.name:
+                    segment = request.segments[place]
+                    value = segment[len(part.before) : len(segment) - len(part.after)].decode()
+                    return value if len(value) <= MAX_LENGTH else None
+        return None

@@ -1,0 +1,1 @@
+"""Settles unknown keys without a person: by a fence in the API's database, or by looking the operation up."""

@@ -1,0 +1,89 @@
+"""Settles fenced keys that no client comes back for, and counts those that need a person.
+
+It keeps nothing that matters: the store says what is unknown. Many gateways may run it at once, since a fence
+gives each the same answer and only one compare-and-set wins.
+"""
+
+import asyncio
+import contextlib
+from collections import OrderedDict
+from collections.abc import Mapping
+from time import monotonic
+from typing import NamedTuple
+
+from gateway.aio.tasks import Tasks
+from gateway.core.life import State
+from gateway.engine.fence import MAX_AT_ONCE, Fence
+from gateway.engine.settling.settler import Progress, Settler
+from gateway.store.contract import Record, Store, StoreUnavailable, Unreadable
+from gateway.store.encoding import Meta, decode_meta
+
+# The longest pause before a key is tried again, in seconds.
+_LONGEST = {Progress.LATER: 10.0, Progress.REFUSED: 300.0, Progress.NEEDS_A_PERSON: 10.0}
+# About 250 bytes each. A key that is forgotten is only tried sooner.
+_MAX_REMEMBERED = 50_000
+
+
+class _Tried(NamedTuple):
+    progress: Progress
+    pause: float
+    again_at: float
+
+
+class Round(NamedTuple):
+    settled: int
+    stuck: int  # need a person
+    waiting: int  # for their fence, or for a client's look-up
+
+
+class BackgroundSettler:
+    def __init__(self, store: Store, settler: Settler, namespace: str) -> None:
+        self._store = store
+        self._settler = settler
+        self._namespace = namespace
+        self._tried: OrderedDict[bytes, _Tried] = OrderedDict()  # by attempt
+        self._settled = 0
+
+    async def go_round(self, fences: Mapping[bytes, Fence], lookups: Mapping[str, float]) -> Round:
+        """Tries each unknown key that is due. `lookups` has the patience of each route with a look-up."""
+        tasks, room = Tasks(), asyncio.Semaphore(MAX_AT_ONCE * min(len(fences) or 1, 8))
+        self._settled = stuck = waiting = 0
+        try:
+            async for record in self._store.scan(self._namespace, State.UNKNOWN):
+                if record.state is not State.UNKNOWN:
+                    continue
+                meta, fence, patience = None, None, 0.0
+                with contextlib.suppress(Unreadable):
+                    meta = decode_meta(record.meta)
+                    fence = fences.get(meta.fenced.id) if meta.fenced else None
+                    patience = fence.rules.patience if fence else 0 if meta.fenced else lookups.get(meta.route, 0)
+                tried = self._tried.get(record.token)
+                if record.age / 1000 >= patience or (tried and tried.progress is not Progress.LATER):
+                    stuck += 1
+                else:
+                    waiting += 1
+                if meta and fence and not fence.paused and (not tried or tried.again_at <= monotonic()):
+                    await room.acquire()
+                    tasks.spawn(self._try(record, meta, fence)).add_done_callback(lambda _: room.release())
+            await tasks.wait(3600)
+        finally:
+            await tasks.cancel()
+        return Round(self._settled, stuck, waiting)
+
+    async def _try(self, record: Record, meta: Meta, fence: Fence) -> None:
+        try:
+            # Its page of the scan may be old by now, and another gateway may have settled it.
+            now, _ = await self._store.load(record.ref) or (None, b"")
+            if now is None or (now.token, now.state) != (record.token, State.UNKNOWN):
+                return
+            progress = await self._settler.by_fence(now, meta, fence)
+        except StoreUnavailable:
+            return
+        before = self._tried.pop(record.token, None)
+        if progress is Progress.DONE:
+            self._settled += 1
+            return
+        pause = min(before.pause * 2 if before else 0.5, _LONGEST[progress])
+        self._tried[record.token] = _Tried(progress, pause, monotonic() + pause)
+        if len(self._tried) > _MAX_REMEMBERED:
+            self._tried.popitem(last=False)

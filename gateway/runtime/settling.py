@@ -1,0 +1,69 @@
+"""Keeps the background settler going, under the current settings."""
+
+import asyncio
+import contextlib
+from time import monotonic
+
+from gateway.config.schema import Settings
+from gateway.core.settling import LookupRule
+from gateway.engine.settling.background import BackgroundSettler, Round
+from gateway.engine.settling.marks import Marks
+from gateway.engine.settling.settler import Settler
+from gateway.engine.storage import Storage
+from gateway.proxy.routes import RouteTable
+from gateway.store.contract import Store, StoreUnavailable
+from gateway.store.encoding import Sealer
+from gateway.telemetry.exposition import Health
+from gateway.telemetry.metrics import Metrics
+
+_TICK = 0.5
+# After a round that settled nothing, the next waits this many times as long as it took.
+_REST = 5
+_LONGEST_REST = 15.0
+_MARKS_EVERY = 2.0
+
+
+class Settling:
+    def __init__(self, store: Store, settings: Settings, health: Health) -> None:
+        self.metrics = Metrics()
+        self._health = health
+        self._marks = Marks(store, settings.store.namespace)
+        settler = Settler(Storage(store, Sealer(settings.store.encryption_keys), Metrics()), self._marks, self.metrics)
+        self._background = BackgroundSettler(store, settler, settings.store.namespace)
+        self._routes: RouteTable | None = None
+        self.reload(settings)
+
+    def reload(self, settings: Settings) -> None:
+        if self._routes:
+            self._routes.retire()
+        settles = any(rules.settle != "off" for rules in (settings.defaults, *settings.routes))
+        self._routes = RouteTable(settings) if settles else None
+
+    async def run(self) -> None:
+        await asyncio.gather(self._settle_forever(), self._watch_marks())
+
+    async def _settle_forever(self) -> None:
+        health = self._health
+        while True:
+            routes, rest = self._routes, 0.0
+            if routes is None:
+                health.stuck_keys = None
+            elif not health.unknown_keys:
+                health.stuck_keys = 0
+            else:
+                started, result = monotonic(), Round(0, 0, 0)
+                lookups = {
+                    rules.route: rules.patience for rules in routes.rules if isinstance(rules.settle, LookupRule)
+                }
+                with contextlib.suppress(StoreUnavailable):
+                    result = await self._background.go_round(routes.fences, lookups)
+                    health.stuck_keys = result.stuck
+                rest = 0 if result.settled else min((monotonic() - started) * _REST, _LONGEST_REST)
+            await asyncio.sleep(_TICK + rest)
+
+    async def _watch_marks(self) -> None:
+        while True:
+            with contextlib.suppress(StoreUnavailable):
+                fenced = self._routes and self._routes.fences
+                self._health.unfenced_routes = sorted(await self._marks.find()) if fenced else []
+            await asyncio.sleep(_MARKS_EVERY)

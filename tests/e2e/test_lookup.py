@@ -1,0 +1,119 @@
+"""Settling by a look-up, before an API that knows nothing of the gateway."""
+
+import json
+from urllib.parse import parse_qsl
+
+import pytest
+import stripe
+
+from tests.harness.processes import wait_for
+
+LOOKUP = {"lookup": "/orders?reference={json:/reference}", "result": "/items/0", "status": 201}
+ANN, EVE = ({"Authorization": f"Bearer {name}-0123456789abcdef"} for name in ("ann", "eve"))
+
+
+class Api:
+    """It drops the connection of every order, and shows each caller their own."""
+
+    def __init__(self, upstream):
+        upstream.handler = self.handle
+        self.orders, self.looks = [], []
+        self.acts = self.shows = True
+
+    def handle(self, exchange):
+        body, owner = exchange.read(), exchange.header("Authorization")
+        if exchange.method == "POST":
+            if self.acts:
+                self.orders.append({"owner": owner, **json.loads(body)})
+            exchange.hang_up()
+        self.looks.append(exchange)
+        wanted = owner, exchange.query["reference"]
+        items = [order for order in self.orders if (order["owner"], order["reference"]) == wanted and self.shows]
+        exchange.respond(200, json.dumps({"items": items}).encode())
+
+
+@pytest.fixture
+def api(upstream):
+    return Api(upstream)
+
+
+def looking(settle=LOOKUP, **rules):
+    return [{"path": "/orders", "settle": settle, "wait": "200ms", **rules}]
+
+
+def order(gateway, headers=ANN, key="key-1", **body):
+    return gateway.post("/orders", key, headers=headers, body={"reference": "a&b=é/", **body})
+
+
+def test_stripes_sdk_gets_the_charge_whose_connection_was_dropped(launch, upstream):
+    charges = []
+
+    def unchanged_api(exchange):
+        form = dict(parse_qsl(exchange.read().decode()))
+        assert exchange.header("Authorization") == "Bearer sk_test_1"
+        if exchange.method == "POST":
+            charges.append({"id": f"ch_{len(charges) + 1}", "object": "charge", "group": form["transfer_group"]})
+            exchange.hang_up()
+        found = [charge for charge in charges if charge["group"] == exchange.query["transfer_group"]]
+        exchange.respond(200, json.dumps({"object": "list", "data": found}).encode())
+
+    upstream.handler = unchanged_api
+    settle = {"lookup": "/v1/charges?transfer_group={form:transfer_group}", "result": "/data/0"}
+    gateway = launch(routes=[{"path": "/v1/charges", "settle": settle}])
+    http = stripe.HTTPXClient(allow_sync_methods=True)
+    sdk = stripe.StripeClient("sk_test_1", base_addresses={"api": gateway.url}, http_client=http, max_network_retries=0)
+    try:
+        charge = sdk.v1.charges.create({"amount": 500, "currency": "eur", "transfer_group": "order 7"})
+    finally:
+        http.close()
+    assert (charge.id, charge.last_response.headers["Oncegate-Settled"], len(charges)) == ("ch_1", "lookup", 1)
+
+
+def test_absent_releases_nothing_and_each_retry_looks_again(launch, store, api):
+    gateway = launch(store=store, routes=looking(timeout="1s", give_up_after="1s", on_unknown="retry"))
+    api.shows = False
+    assert order(gateway).code == "outcome_pending"
+    wait_for(lambda: order(gateway).code == "outcome_unknown")
+    wait_for(lambda: gateway.metric("stuck_keys") == 1)
+    api.shows = True
+    settled = order(gateway)
+    assert (settled.status, settled.json, settled.replayed) == (201, *api.orders, True)
+    assert order(gateway).essence() == settled.essence()
+
+
+def test_release_after_runs_an_absent_request_again(launch, api):
+    gateway = launch(routes=looking({**LOOKUP, "release_after": "1s"}, timeout="1s", give_up_after="1s"))
+    api.acts = False
+    assert order(gateway).code == "outcome_pending"
+    api.acts = True
+    wait_for(lambda: order(gateway).status == 201)
+    assert len(api.orders) == gateway.metric("settled_total", by="lookup", action="release") == 1
+
+
+@pytest.mark.parametrize("key", ["key-1", "9f1c7c0e-3b0a-4c57-8f0e-6a1d2b7e4c93"])
+def test_a_look_up_shows_nobody_anothers_data(launch, store, api, key):
+    gateway = launch(store=store, routes=looking())
+    api.shows = False
+    assert order(gateway, key=key).code == "outcome_pending"
+    api.shows = True
+    api.orders.append({"owner": EVE["Authorization"], "reference": "a&b=é/"})
+    for stranger in (EVE, {}, {**ANN, "X-Tenant": "other"}):
+        assert order(gateway, stranger, key).code
+    assert {(look.header("Authorization"), look.header("X-Tenant")) for look in api.looks} == {(*ANN.values(), None)}
+    assert order(gateway, key=key).json["owner"] == ANN["Authorization"]
+    assert order(gateway, EVE, key).code == "caller_changed"
+
+
+@pytest.mark.parametrize("reference", [None, "", "..", ".", {"a": 1}])
+def test_no_look_up_without_a_usable_value(launch, api, reference):
+    assert order(launch(routes=looking()), reference=reference).code == "outcome_unknown"
+    assert api.looks == []
+
+
+def test_a_retry_cannot_steer_the_look_up(launch, api):
+    gateway = launch(routes=looking(fingerprint={"ignore": ["/reference"]}))
+    api.shows = False
+    order(gateway, key="earlier", reference="earlier")
+    assert order(gateway).code == "outcome_pending"
+    api.shows = True
+    assert order(gateway, reference="earlier").code == "outcome_unknown"

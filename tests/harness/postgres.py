@@ -1,0 +1,86 @@
+"""A real PostgreSQL server."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import psycopg
+
+from tests.harness.processes import Process, children_of, free_port, program, wait_for
+
+# It refuses to run as root.
+AS_USER = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"] if os.getuid() == 0 else []
+
+
+def own_folder():
+    """One that the server's user can reach, which pytest's is not."""
+    folder = Path(tempfile.mkdtemp(prefix="oncegate-postgres-"))
+    if AS_USER:
+        shutil.chown(folder, "nobody")
+    return folder
+
+
+class Postgres(Process):
+    def __init__(self, folder, *options):
+        self.port = free_port()
+        self.data = own_folder()
+        self.url = f"postgresql://test@127.0.0.1:{self.port}/postgres"
+        settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=300", *options]
+        command = [*AS_USER, program("postgres"), "-D", self.data, "-p", self.port, *(f"--{s}" for s in settings)]
+        super().__init__(command, folder / f"postgres-{self.port}.log", cwd=self.data)
+
+    def start(self):
+        if not (self.data / "PG_VERSION").exists():
+            initdb = [*AS_USER, program("initdb"), "-D", self.data, "-U", "test", "-A", "trust", "-E", "UTF8", "-N"]
+            subprocess.run([*initdb, "--no-locale"], cwd=self.data, check=True, capture_output=True)
+        super().start()
+
+        def ready():
+            if self.popen.poll() is not None:  # the processes of a crashed server had not all gone yet
+                Process.start(self)
+            return self("SELECT 1")
+
+        wait_for(ready, 60, ignoring=psycopg.OperationalError)
+        return self
+
+    def __call__(self, statement, *values, url=None):
+        with psycopg.connect(url or self.url, autocommit=True) as db:
+            cursor = db.execute(statement, values or None)
+            return cursor.fetchall() if cursor.description else None
+
+    def new_database(self, *statements):
+        name = f"d{uuid.uuid4().hex}"
+        self(f"CREATE DATABASE {name}")
+        url = f"{self.url.rpartition('/')[0]}/{name}"
+        for statement in statements:
+            self(statement, url=url)
+        return url
+
+    def _signal_all(self, number):
+        """Each of its processes has a group of its own."""
+        os.kill(self.pid, signal.SIGSTOP)
+        for pid in (*children_of(self.pid), self.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def freeze(self):
+        self._signal_all(signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal_all(signal.SIGCONT)
+
+    def crash(self):
+        self._signal_all(signal.SIGKILL)
+        self.popen.wait()
+
+    def kill(self):
+        if self.popen and self.popen.poll() is None:
+            self.thaw()
+            self.signal(signal.SIGQUIT)  # unlike SIGKILL, this gives its shared memory back
+            self.popen.wait()
+        shutil.rmtree(self.data, ignore_errors=True)
