@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 REDIS := redis-server redis-sentinel ps:procps
 POSTGRES := initdb:postgresql
+PARTITIONS := nft:nftables ip:iproute2
 
-.PHONY: run test lint format docs chaos backlog endurance bench tools pins
+.PHONY: run test lint format docs chaos backlog endurance bench bench-stores tools pins
 
 run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
 	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
@@ -27,7 +28,7 @@ docs: .venv/.dev  ## Rewrites what is generated from the settings
 	$(BIN)/python -m scripts.reference
 
 chaos: .venv/.dev
-	@scripts/need $(REDIS) $(POSTGRES)
+	@scripts/need $(REDIS) $(POSTGRES) $(PARTITIONS)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 backlog: .venv/.dev  ## 100,000 unknown keys settle while new ones are served
@@ -44,9 +45,13 @@ bench: .venv/.dev
 	npm ci --silent --prefix bench/peers
 	$(BIN)/python -m bench $(ARGS)
 
+bench-stores: .venv/.dev  ## PostgreSQL beside Redis, and the room that a key takes
+	@scripts/need $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux
+	$(BIN)/python -m bench.stores $(ARGS)
+
 tools:
 	@scripts/need $(REDIS) curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
-		$(POSTGRES) node:nodejs npm
+		$(POSTGRES) $(PARTITIONS) pgbouncer node:nodejs npm
 	@test -d tests/apps/node_modules || npm ci --silent --prefix tests/apps
 
 pins:  ## Moves every pin to its newest allowed version

@@ -54,9 +54,9 @@ class Rig:
         self._stack.callback(server.kill)
         return server.start()
 
-    def new_redis(self):
+    def new_redis(self, appendfsync="everysec"):
         # A rewrite of the AOF would land on whichever contender happened to be running.
-        return self._start(Redis(self.folder, "appendfsync everysec", "auto-aof-rewrite-percentage 0"))
+        return self._start(Redis(self.folder, f"appendfsync {appendfsync}", "auto-aof-rewrite-percentage 0"))
 
     def upstream_count(self):
         self._asked += 1
@@ -112,14 +112,16 @@ class Rig:
         env = {"UPSTREAM": self._upstream_url, "REDIS": self.redis.url, "PORT": str(port)}
         return self._start(Server("Node peer", port, [program("node"), PEERS / "node_peer.js"], self.folder, env))
 
-    def oncegate(self, name="Oncegate", store=None, routes=0, commit=None):
+    def oncegate(self, name="Oncegate", store=None, routes=0, commit=None, defaults=None):
         """With default settings, so with metrics and the access log on. With `commit`, as it was then."""
         port = free_port()
         store = f"sqlite:///{self.folder}/{port}.db" if store == "sqlite" else store or self.redis.url
         paths = [f"/v1/things{n}/{{id}}" for n in range(routes - 1)] + ["/v1/charges"]
         config = self.folder / f"{port}.yaml"
-        config.write_text(json.dumps({"upstream": self._upstream_url, "routes": [{"path": path} for path in paths]}))
+        rules = {"defaults": defaults or {}, "routes": [{"path": path} for path in paths]}
+        config.write_text(json.dumps({"upstream": self._upstream_url, **rules}))
         command = [*ONCEGATE, "run", "--config", config, "--store", store, "--listen", port, "--admin-listen", 0]
+        command.append("--allow-volatile-store")  # the peers' Redis, too, syncs only each second
         server = self._start(Server(name, port, command, self.folder, commit and checkout(commit, self.folder)))
         wait_for(lambda: '"started"' in server.output())
         server.store = store

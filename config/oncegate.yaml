@@ -28,6 +28,7 @@ store:
   lease: 10s
   timeout: 2s
   allow_volatile: false
+  allow_eviction: false
   min_replicas: auto
   encryption_keys: []              # base64, 32 bytes each; the first encrypts, all decrypt
 

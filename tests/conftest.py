@@ -61,11 +61,11 @@ def own_redis(start, tmp_path):
     return start(Redis(tmp_path))
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def store(request, tmp_path):
     if request.param == "sqlite":
         return {"url": f"sqlite:///{tmp_path}/oncegate.db"}
-    return {"url": request.getfixturevalue("shared_redis").url, "namespace": uuid.uuid4().hex}
+    return {"url": request.getfixturevalue(f"shared_{request.param}").url, "namespace": uuid.uuid4().hex}
 
 
 @pytest.fixture

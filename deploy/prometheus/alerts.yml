@@ -18,6 +18,21 @@ groups:
           summary: The store is down, and keyed requests get 503
           runbook: docs/runbook.md#oncegatestoredown
 
+      - alert: OncegateStoreNearlyFull
+        expr: max by (job) (oncegate_store_fullness) >= 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The store is over 80% full
+          runbook: docs/runbook.md#oncegatestorenearlyfull
+
+      - alert: OncegateStoreLostKeys
+        expr: max by (job, how) (increase(oncegate_store_losses_total[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The store has lost keys, whose retries will run again
+          runbook: docs/runbook.md#oncegatestorelostkeys
+
       - alert: OncegateRefusingRequests
         expr: |
           sum by (job) (rate(oncegate_requests_total{outcome=~"store_unavailable|auth_unavailable|overloaded|internal_error"}[2m]))

@@ -180,3 +180,26 @@ tests:
             exp_annotations:
               summary: A handler works outside its route's fence
               runbook: docs/runbook.md#oncegateunfencedroute
+
+  - name: a store fills up, and then evicts
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_store_fullness{job="oncegate"}', values: 0.7x10 0.85x10}
+      - {series: 'oncegate_store_losses_total{job="oncegate",how="evicted"}', values: 0x18 1x2}
+    alert_rule_test:
+      - {alertname: OncegateStoreNearlyFull, eval_time: 10m, exp_alerts: []}
+      - {alertname: OncegateStoreLostKeys, eval_time: 18m, exp_alerts: []}
+      - alertname: OncegateStoreNearlyFull
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {job: oncegate, severity: warning}
+            exp_annotations:
+              summary: The store is over 80% full
+              runbook: docs/runbook.md#oncegatestorenearlyfull
+      - alertname: OncegateStoreLostKeys
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: oncegate, how: evicted, severity: critical}
+            exp_annotations:
+              summary: The store has lost keys, whose retries will run again
+              runbook: docs/runbook.md#oncegatestorelostkeys

@@ -67,6 +67,7 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None) -> Starlette
             {
                 "version": __version__,
                 **asdict(report.health),
+                "store_up": report.store_up,
                 "stuck_keys": report.health.stuck,
                 **gauges,
                 "routes": routes,

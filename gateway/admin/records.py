@@ -13,7 +13,7 @@ from gateway.core.settling import SETTLED_BY, Given, given
 from gateway.engine.settling.marks import Marks
 from gateway.engine.settling.settler import completion_for
 from gateway.store.contract import Record, Store, Unreadable
-from gateway.store.encoding import Response, Sealer, decode_meta
+from gateway.store.encoding import Meta, Response, Sealer, decode_meta
 from gateway.telemetry.log import timestamp
 
 View = dict[str, Any]
@@ -51,8 +51,8 @@ class KeyAdmin:
             return (
                 state in (None, record.state)
                 and status in (None, record.status)
-                and (route is None or decode_meta(record.meta).route == route)
-                and (not pairs or pairs <= decode_meta(record.meta).labels.items())
+                and (route is None or _meta(record).route == route)
+                and (not pairs or pairs <= _meta(record).labels.items())
             )
 
         lapsed = []
@@ -88,6 +88,8 @@ class KeyAdmin:
             raise Declined("ambiguous", message, [record, *others])
         if record.state is State.IN_FLIGHT:
             raise Declined("conflict", "The key is in flight: its owner is alive, and still renews its lease", [record])
+        if resolving and _meta(record) is _UNREADABLE:
+            raise Declined("conflict", "The record is damaged, or from a newer Oncegate. It can only be released")
         if resolving and record.state is State.COMPLETED:
             raise Declined(
                 "conflict", "The key has a stored response already. Only an unknown key can be resolved", [record]
@@ -147,12 +149,22 @@ def resolution(status: int, headers: Headers, body: bytes) -> Given:
         raise Declined("invalid", str(error)) from None
 
 
+_UNREADABLE = Meta(key="(unreadable)", route="", method="", path="", request_id="", ttl=0)
+
+
+def _meta(record: Record) -> Meta:
+    try:
+        return decode_meta(record.meta)
+    except Unreadable:
+        return _UNREADABLE
+
+
 def view(record: Record) -> View:
-    meta = decode_meta(record.meta)
+    meta = _meta(record)
     return {
         "key": meta.key,
         "id": record.ref.id.hex(),
-        "state": record.state.value,
+        "state": "unreadable" if meta is _UNREADABLE else record.state.value,
         "status": record.status or None,
         "original_status": record.status or None if record.state is State.UNKNOWN else None,
         "route": meta.route,

@@ -203,7 +203,8 @@ def with_store(
         )
 
     async def session() -> None:
-        store = make_store(settings.model_copy(update={"allow_volatile": True}))  # the gateway has judged that
+        judged = {"allow_volatile": True, "allow_eviction": True}  # that is the gateway's business
+        store = make_store(settings.model_copy(update=judged))
         try:
             await store.open()
             await work(KeyAdmin(store, settings))

@@ -12,6 +12,7 @@ _MEANING = {
     "in_flight": "it is running now",
     "unknown": "it may have run: ask the upstream, then resolve or release it",
     "completed": "it ran",
+    "unreadable": "it is damaged, or from a newer Oncegate, and may have run",
     "operator": "resolved by an operator",
     "fence": "it ran, says the fence",
     "lookup": "it ran: a look-up found it",

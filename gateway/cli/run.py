@@ -21,7 +21,7 @@ def run(
         str | None, typer.Option(metavar="N", help="Processes that serve requests.", show_default="1")
     ] = None,
     allow_volatile_store: Annotated[
-        bool, typer.Option("--allow-volatile-store", help="Accept a Redis that can forget keys.")
+        bool, typer.Option("--allow-volatile-store", help="Accept a store that a restart can empty.")
     ] = False,
 ) -> None:
     """Run the gateway in front of an API."""

@@ -10,7 +10,7 @@ from gateway.config import certificates
 from gateway.config.presets import PRESETS
 from gateway.config.rule_schema import RuleSettings
 from gateway.config.section import Section, setting
-from gateway.config.store_url import RedisUrl, parse_store_url
+from gateway.config.store_url import PostgresUrl, RedisUrl, parse_store_url
 from gateway.config.upstream_schema import Upstream
 from gateway.config.values import (
     HOST,
@@ -69,7 +69,7 @@ class AdminSettings(Section):
 
 class StoreSettings(Section):
     url: Annotated[str, checked(parse_store_url)] = setting(
-        "sqlite:///oncegate.db", "Or `redis://`, `rediss://`, `redis+sentinel://`, `redis+cluster://`."
+        "sqlite:///oncegate.db", "Or `postgresql://`, `redis://`, `rediss://`, `redis+sentinel://`, `redis+cluster://`."
     )
     namespace: Annotated[str, matching(r"[A-Za-z0-9_.:-]{1,64}", "1 to 64 letters, digits and _ . : -")] = setting(
         "oncegate", "Gateways with the same namespace share their keys."
@@ -78,16 +78,17 @@ class StoreSettings(Section):
         "10s", "A dead gateway's keys are unknown within one and a half of these."
     )
     timeout: Annotated[float, duration("10ms", "1m")] = setting("2s", "The longest wait for one store operation.")
-    allow_volatile: Flag = setting(False, "Accept a Redis that can forget keys.")
+    allow_volatile: Flag = setting(False, "Accept a store that can lose keys in a restart or a power cut.")
+    allow_eviction: Flag = setting(False, "Accept a Redis that evicts keys when it is full.")
     min_replicas: Annotated[int | str, whole(0, 100, "auto")] = setting(
-        "auto", "Redis replicas that must confirm a write. `auto` is 1 where there are replicas, else 0."
+        "auto", "Redis replicas that must confirm a write. `auto` is every one that could be promoted."
     )
     encryption_keys: Annotated[list[EncryptionKey], listed(str)] = setting(
         [], "32 bytes each, in base64. The first encrypts responses; all decrypt."
     )
 
     @cached_property
-    def location(self) -> Path | RedisUrl:
+    def location(self) -> Path | RedisUrl | PostgresUrl:
         return parse_store_url(self.url)
 
 

@@ -1,13 +1,15 @@
 """The `store.url` setting."""
 
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 Address = tuple[str, int]
 
 _MODES = {"": "standalone", "sentinel": "sentinel", "cluster": "cluster"}
-_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_OPTIONS = (*_TLS_FILES, "ssl_server_name")
 _SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
 
 
@@ -29,7 +31,13 @@ class RedisUrl:
     shown: str  # without credentials
 
 
-def parse_store_url(url: str) -> Path | RedisUrl:
+@dataclass(frozen=True, repr=False)
+class PostgresUrl:
+    dsn: str
+    shown: str  # without credentials
+
+
+def parse_store_url(url: str) -> Path | RedisUrl | PostgresUrl:
     """Its errors never quote the URL, which may hold a password."""
     scheme, separator, rest = url.partition("://")
     family, _, mode = scheme.lower().partition("+")
@@ -37,8 +45,12 @@ def parse_store_url(url: str) -> Path | RedisUrl:
         if not rest.startswith("/") or rest in ("/", "/:memory:") or "?" in rest:
             raise ValueError("name a file: sqlite:///relative.db, or sqlite:////absolute/path.db")
         return Path(rest[1:]).expanduser().absolute()
+    if separator and scheme.lower() in ("postgresql", "postgres"):
+        return _postgres(rest)
     if not separator or family not in ("redis", "rediss") or mode not in _MODES:
-        raise ValueError("must start with sqlite:///, redis://, rediss://, redis+sentinel:// or redis+cluster://")
+        raise ValueError(
+            "must start with sqlite:///, postgresql://, redis://, rediss://, redis+sentinel:// or redis+cluster://"
+        )
 
     location, _, query = rest.partition("?")
     credentials, _, location = location.rpartition("@")
@@ -52,7 +64,7 @@ def parse_store_url(url: str) -> Path | RedisUrl:
         )
     tls = {name: options[name] for name in _TLS_OPTIONS if name in options}
     for name, file in tls.items():
-        if not Path(file).is_file():
+        if name in _TLS_FILES and not Path(file).is_file():
             raise ValueError(f"{name}: there is no file {file}")
 
     service = unquote(path.pop(0)) if mode == "sentinel" and path else ""
@@ -72,6 +84,18 @@ def parse_store_url(url: str) -> Path | RedisUrl:
             login, username=options.get("sentinel_username"), password=options.get("sentinel_password"), db=0
         )
     return RedisUrl(_MODES[mode], addresses, login, service, sentinel_login, f"{scheme}://{location}")
+
+
+def _postgres(rest: str) -> PostgresUrl:
+    if not find_spec("asyncpg"):
+        raise ValueError("PostgreSQL needs its driver: pip install 'oncegate[postgres]'")
+    server, _, database = rest.partition("?")[0].partition("/")
+    if server.count("@") > 1 or "#" in rest or ("@" in rest.partition("?")[2] and "@" not in server) or "@" in database:
+        raise ValueError("percent-encode any @, /, ? or # in the password")
+    hosts = server.rpartition("@")[2]
+    for host in filter(None, hosts.split(",")):
+        _address(host, 5432)
+    return PostgresUrl(f"postgresql://{rest}", f"postgresql://{hosts}/{database}")
 
 
 def _address(text: str, default_port: int) -> Address:

@@ -120,3 +120,11 @@ def unprotected(code: str, method: str) -> Problem:
 
 def stopping() -> Problem:
     return overloaded("is stopping")
+
+
+def over_quota() -> Problem:
+    return Problem(
+        "store_quota",
+        "The gateway's store is nearly full, and this caller has lately added more to it than others have. "
+        "This attempt was not run. Slow down, and retry with the same key.",
+    )

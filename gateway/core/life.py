@@ -8,7 +8,7 @@
 3. Its owner removes a record only if the request was not sent, or the upstream says that it did not act (EFFECTS,
    OWNER_MAY). Otherwise it stays until it expires, or an operator, a fence or a look-up settles it (OPERATOR_MAY).
 
-SQLite calls these functions. Redis runs Lua, which tests/store/test_life.py holds to every row.
+SQLite and PostgreSQL call these functions. Redis runs Lua, which tests/store/test_life.py holds to every row.
 """
 
 from collections.abc import Iterable
@@ -44,9 +44,11 @@ def lapse(phase: int, deadline: int, *, lease: int, now: int) -> tuple[int, int]
     """The phase and deadline of a record that is seen now.
 
     An expired lease gets half a lease of grace from when it is first seen. So after a store outage a living
-    owner renews before anyone is told not to retry.
+    owner renews before anyone is told not to retry. So does a deadline that no lease could have set: the clock has
+    stepped back.
     """
-    return (LAPSED, now + lease // 2) if phase == RUNNING and deadline <= now else (phase, deadline)
+    lapsed = (phase == RUNNING and deadline <= now) or (phase != COMPLETED and deadline > now + 2 * lease)
+    return (LAPSED, now + lease // 2) if lapsed else (phase, deadline)
 
 
 # What a claim makes of the records of its key

@@ -22,6 +22,7 @@ KINDS = {
     "request_too_large": Kind(413, "Request too large", False),
     "key_reused": Kind(422, "Idempotency key reused", False),
     "caller_changed": Kind(422, "Caller changed", False),
+    "store_quota": Kind(429, "Too many new keys", True, "http_request_denied"),
     "headers_too_large": Kind(431, "Headers too large", False),
     "internal_error": Kind(500, "Gateway fault", False, "proxy_internal_error"),
     "upstream_unreachable": Kind(502, "Upstream unreachable", True, "destination_unavailable"),

@@ -4,10 +4,12 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from gateway.core.digest import key_digest
+from gateway.core import answers
+from gateway.core.digest import digest, key_digest
 from gateway.core.life import Claim, Verdict
 from gateway.engine.keyed import KeyedRequest, changed_fields, taking_over
 from gateway.engine.leases import Lease, LeaseRenewer
+from gateway.engine.quota import RECORD, REFUSE_FROM
 from gateway.engine.settling.waiting import SettlingWait, can_settle
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
@@ -16,6 +18,8 @@ from gateway.engine.writes import Writes
 from gateway.store.contract import Found, StoreUnavailable, Unreadable
 from gateway.store.encoding import decode_meta
 from gateway.telemetry.trace import Trace
+
+_FAILURES, _FAILURES_COUNT_FOR = 3, 15.0
 
 
 class NoStore(Exception):
@@ -39,6 +43,7 @@ class Claims:
         self._waiters = waiters
         self._settling = settling
         self._max_pending = max_pending
+        self._failures, self._failed_at = 0, 0.0  # claims in a row
 
     async def take_or_wait(
         self, keyed: KeyedRequest, claim: Claim, *, sink: ResponseSink, trace: Trace
@@ -100,11 +105,10 @@ class Claims:
 
     async def _ask(self, keyed: KeyedRequest, claim: Claim, trace: Trace) -> Lease | Found:
         storage = self._storage
-        if self._writes.pending >= self._max_pending:
-            # No new work while so much is unwritten. Replays need no write.
-            found = await storage.run("peek", storage.store.peek(claim), trace)
+        if refusal := self._why_no_new_key(keyed):
+            found = await storage.run("peek", storage.store.peek(claim), trace)  # replays need no write
             if found.verdict is Verdict.CLAIMED:
-                raise StoreUnavailable("too many writes are pending")
+                raise refusal
             return found
         asked_at = monotonic()
         try:
@@ -112,10 +116,28 @@ class Claims:
         except BaseException as error:
             if not isinstance(error, StoreUnavailable) or error.maybe_applied:
                 self._writes.withdraw(claim)
+            if not isinstance(error, Unreadable):
+                self._failures, self._failed_at = self._failures + 1, monotonic()
             raise
         if found.verdict is Verdict.CLAIMED:
+            self._failures = 0
             return self._renewer.hold(keyed, claim, asked_at=asked_at, trace=trace)
         return found
+
+    def _why_no_new_key(self, keyed: KeyedRequest) -> Exception | None:
+        if self._writes.pending >= self._max_pending:
+            return StoreUnavailable("too many writes are pending")
+        storage = self._storage
+        if (storage.store.fullness or 0) >= REFUSE_FROM and storage.quota.is_over(caller := digest(keyed.caller.name)):
+            storage.quota.count(caller, RECORD)  # so that it stays the busiest while it keeps trying
+            return answers.over_quota()
+        return None
+
+    @property
+    def refusing(self) -> bool:
+        """Whether every new key fails, whatever the store says of itself."""
+        failing = self._failures >= _FAILURES and monotonic() < self._failed_at + _FAILURES_COUNT_FOR
+        return failing or self._writes.pending >= self._max_pending
 
 
 def _may_take_over(keyed: KeyedRequest, claim: Claim, found: Found) -> bool:

@@ -16,7 +16,7 @@ from gateway.engine.keyed import KeyedRequest, changed_fields, has_same_caller
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
 from gateway.store.contract import Found, StoreUnavailable, Unreadable
-from gateway.store.encoding import Response, decode_meta
+from gateway.store.encoding import Response, decode_meta, is_small
 from gateway.telemetry.trace import Trace
 
 _REPLAYED = (b"Idempotent-Replayed", b"true")
@@ -59,7 +59,7 @@ class Duplicates:
             raise _caller_changed(changed, trace)
 
         ref = Ref(claim.ref.namespace, claim.ref.key, found.id)
-        large = None if found.payload is not None else await self._shared(ref, found, trace)
+        large = None if is_small(found.payload) else await self._shared(ref, found, trace)
         response = large.response if large else self._open(found.payload or b"", ref, found)
         assert response
         if changed and (changed := without_rewritten_cookies(changed, keyed.caller, response.headers)):

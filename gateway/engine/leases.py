@@ -16,10 +16,11 @@ from gateway.telemetry.trace import Trace
 class Lease:
     """The right to send a key's request, and to settle its record. It doesn't keep the request's body."""
 
-    __slots__ = ("claim", "key", "renewing", "request_id", "rules", "settled", "trace", "until")
+    __slots__ = ("caller", "claim", "key", "renewing", "request_id", "rules", "settled", "trace", "until")
 
     def __init__(self, keyed: KeyedRequest, claim: Claim, *, until: float, trace: Trace) -> None:
         self.claim = claim
+        self.caller = keyed.caller.name
         self.rules = keyed.rules
         self.key = keyed.identity.key
         self.request_id = keyed.request.id

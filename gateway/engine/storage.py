@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from time import monotonic
 from typing import TypeVar
 
+from gateway.engine.quota import Quota
 from gateway.store.contract import Store, StoreUnavailable
 from gateway.store.encoding import Sealer
 from gateway.telemetry.log import Throttled
@@ -24,6 +25,7 @@ class Storage:
         self.sealer = sealer
         self._metrics = metrics
         self.large = asyncio.Semaphore(_LARGE_AT_ONCE)
+        self.quota = Quota()
         self.failing = False
         self._errors = Throttled()
 

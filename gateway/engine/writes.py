@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 
-from gateway.aio.tasks import Tasks
+from gateway.aio.tasks import Tasks, wake
+from gateway.core.digest import digest
 from gateway.core.life import Change, Claim, Outcome, change_for
 from gateway.engine.leases import Lease, LeaseRenewer
+from gateway.engine.quota import COUNT_FROM, RECORD
 from gateway.engine.recording import Recording
 from gateway.engine.storage import Storage
 from gateway.store.contract import Completion, StoreUnavailable, Unreadable
@@ -28,6 +31,8 @@ class Writes:
         self._renewer = renewer
         self._on_settled = on_settled
         self._tasks = Tasks()
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._pacing: asyncio.Task[None] | None = None
         self.pending = 0  # writes that have failed, and are being retried
 
     @property
@@ -96,6 +101,8 @@ class Writes:
     def _complete(self, lease: Lease, response: Response) -> Awaitable[bool]:
         claim = lease.claim
         payload = self._storage.sealer.seal(response, claim.ref, claim.fingerprint)
+        if (self._store.fullness or 0) >= COUNT_FROM:
+            self._storage.quota.count(digest(lease.caller), RECORD + len(payload))
         return self._store.complete(claim, Completion(response.status, payload, int(lease.rules.ttl * 1000)))
 
     def _retry(self, change: Change, write: Write, then: Callable[[bool], None]) -> None:
@@ -103,20 +110,35 @@ class Writes:
         self._tasks.spawn(self._keep_trying(change, write, then))
 
     async def _keep_trying(self, change: Change, write: Write, then: Callable[[bool], None]) -> None:
-        pause, owned = 0.0, False
+        pause, longest, owned = 0.0, self._renewer.duration / 8, False
         try:
             while True:
-                await asyncio.sleep(pause)
+                await (asyncio.sleep(pause) if pause < longest else self._turn(longest))
                 try:
                     owned = await self._storage.run(change, write())
                     break
                 except Unreadable:
                     break
                 except StoreUnavailable:
-                    pause = min(pause * 2 or _FIRST_RETRY, self._renewer.duration / 8)
+                    pause = min(pause * 4 or _FIRST_RETRY, longest)
+            while self._waiting:  # the store is back
+                wake(self._waiting.popleft())
         finally:
             self.pending -= 1
         then(owned)
+
+    async def _turn(self, pause: float) -> None:
+        """While the store keeps failing, one write in each pause tries for all."""
+        waiter: asyncio.Future[None] = asyncio.Future()
+        self._waiting.append(waiter)
+        if self._pacing is None or self._pacing.done():
+            self._pacing = self._tasks.spawn(self._pace(pause))
+        await waiter
+
+    async def _pace(self, pause: float) -> None:
+        while self._waiting:
+            await asyncio.sleep(pause)
+            wake(self._waiting.popleft() if self._waiting else None)
 
     def _finish(self, lease: Lease, change: Change, owned: bool) -> None:
         self._renewer.drop(lease)

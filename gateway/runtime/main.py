@@ -16,6 +16,7 @@ from gateway.aio.tasks import Tasks
 from gateway.config.document import ConfigError
 from gateway.config.loading import Sources
 from gateway.config.reloading import reloaded
+from gateway.config.store_url import RedisUrl
 from gateway.runtime.capacity import capacity, raise_file_limit
 from gateway.runtime.listening import Server, StartError, bind, url_of
 from gateway.runtime.settling import Settling
@@ -39,7 +40,8 @@ class Gateway:
         self._reloading = asyncio.Lock()
         self._workers: Worker | WorkerPool | None = None
         self._settling: Settling | None = None
-        kind = "sqlite" if isinstance(self._settings.store.location, Path) else "redis"
+        location = self._settings.store.location
+        kind = "sqlite" if isinstance(location, Path) else "redis" if isinstance(location, RedisUrl) else "postgresql"
         self.health = Health(kind, loaded_at=time.time())
 
     async def run(self, on_started: Callable[[str, str], Awaitable[None]] | None = None) -> None:

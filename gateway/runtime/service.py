@@ -45,6 +45,7 @@ class Service:
         snapshot.waiting = self.engine.waiters.count
         snapshot.examining = self._examiner.count
         snapshot.pending_writes = self.engine.writes.pending
+        snapshot.store_refusing = self.engine.claims.refusing
         for upstream in self.proxy.routes.upstreams:
             for peer in upstream.peers:
                 snapshot.add_peer(str(peer.address), PeerState(peer.up, peer.running))

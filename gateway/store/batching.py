@@ -17,6 +17,7 @@ Op = TypeVar("Op")
 
 # Seconds that closing waits for a store that may be frozen.
 CLOSING = 0.5
+AGAIN = object()  # the result of a call that must wait for a lock
 
 
 class StoreCall(msgspec.Struct, Generic[Op]):
@@ -66,6 +67,18 @@ class Batcher(ABC, Generic[Op]):
     def _take(self) -> list[StoreCall[Op]]:
         batch, self._queue = [call for call in self._queue if not call.future.done()], []
         return batch
+
+    def _answer(self, results: Iterable[tuple[StoreCall[Op], Any]]) -> list[StoreCall[Op]]:
+        """Returns the calls whose result is AGAIN, which go back to the front of the queue."""
+        again = []
+        for call, result in results:
+            if result is AGAIN:
+                call.sent_at = None
+                again.append(call)
+            else:
+                call.answer(result)
+        self._queue[:0] = again
+        return again
 
     def _forget_answered(self) -> None:
         unanswered = self._unanswered

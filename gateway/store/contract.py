@@ -15,6 +15,8 @@ from gateway.core.life import Claim, Ref, State, Verdict
 FORMAT_VERSION = 2
 # A claim brings back a response up to this size. Larger ones are loaded a few at a time.
 INLINE = 64 * 1024
+# A call that may carry a large response gets this many times store.timeout, on a connection of its own.
+LARGE_TIMEOUTS = 5
 # Longer than TCP goes on retransmitting a claim whose connection was given up.
 WITHDRAWN_FOR = 20 * 60 * 1000
 
@@ -80,11 +82,23 @@ class Record(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         return self.ref.id
 
 
+def unreadable_record(ref: Ref) -> Record:
+    """Stands for one that is damaged or of a newer format. `overrule` can remove it."""
+    return Record(
+        ref=ref, version=0, state=State.UNKNOWN, fingerprint=b"", rule=b"", token=b"", created=0, since=0, age=0,
+        grace=0, expires=None, status=0, meta=b"",
+    )  # fmt: skip
+
+
 class Completion(msgspec.Struct, frozen=True, gc=False):
     status: int
     payload: bytes
     ttl: int
     token: bytes = bytes(12)  # only for `overrule`: the record's new token, from core/settling.py
+
+    @property
+    def large(self) -> bool:
+        return len(self.payload) > INLINE
 
 
 class Census(NamedTuple):
@@ -92,7 +106,18 @@ class Census(NamedTuple):
     oldest: float  # the age of the oldest unknown record
 
 
+class Vitals(msgspec.Struct, frozen=True):
+    refusal: str | None = None  # why it takes no new keys, though it answers
+    beats: dict[int, int] = {}  # a counter in each of its parts, which only goes back if records are lost
+    evicted: dict[str, int] = {}  # how many keys each server has evicted
+
+
 class Store(ABC):
+    @property
+    def fullness(self) -> float | None:
+        """From 0 to 1, as of a few seconds ago. None where the store can't tell."""
+        return None
+
     @abstractmethod
     async def open(self) -> None:
         """Raises StoreRefused for a store that is unfit. After StoreUnavailable, it may still be used."""
@@ -148,3 +173,7 @@ class Store(ABC):
     @abstractmethod
     async def sweep(self, namespace: str) -> Census:
         """Notices lapsed leases and drops what has expired."""
+
+    @abstractmethod
+    async def vitals(self, namespace: str) -> Vitals:
+        """Raises each beat by one."""

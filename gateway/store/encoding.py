@@ -7,13 +7,16 @@ from hashlib import blake2b, sha256
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from zstandard import ZstdError
 
 from gateway.core.callers.evidence import Evidence
 from gateway.core.headers import Headers
 from gateway.core.life import Ref
-from gateway.store.contract import Unreadable
+from gateway.store.compression import compressed, decompress
+from gateway.store.contract import INLINE, Unreadable
 
-_PLAIN, _SEALED = b"\x00", b"\x01"
+# The bits of a payload's first byte. _LARGE: the response is larger than INLINE, though the payload may not be.
+_SEALED, _COMPRESSED, _LARGE = 1, 2, 4
 _KEY_ID, _SALT = 4, 16
 _NONCE = bytes(12)  # fixed, because each seal has a key of its own
 
@@ -59,33 +62,41 @@ def decode_meta(data: bytes) -> Meta:
         raise Unreadable(f"a record is damaged: {error}") from None
 
 
+def is_small(payload: bytes | None) -> bool:
+    """Whether each duplicate may have a copy of its own."""
+    return payload is not None and not (payload and payload[0] & _LARGE)
+
+
 class Sealer:
-    """Encodes responses, and encrypts them if there are keys. The first key encrypts; all decrypt."""
+    """Encodes and compresses responses, and encrypts them if there are keys. The first key encrypts; all decrypt."""
 
     def __init__(self, keys: Sequence[bytes] = ()) -> None:
         self._keys = {sha256(b"oncegate key id" + key).digest()[:_KEY_ID]: key for key in keys}
         self._first = next(iter(self._keys), None)
 
     def seal(self, response: Response, ref: Ref, fingerprint: bytes) -> bytes:
+        data, flags = encode(response), 0
+        if smaller := compressed(data):
+            data, flags = smaller, _COMPRESSED | (_LARGE if len(data) > INLINE else 0)
         if self._first is None:
-            return _PLAIN + encode(response)
+            return bytes([flags]) + data
         salt = os.urandom(_SALT)
-        sealed = _cipher(self._keys[self._first], salt).encrypt(_NONCE, encode(response), _binding(ref, fingerprint))
-        return b"".join((_SEALED, self._first, salt, sealed))
+        sealed = _cipher(self._keys[self._first], salt).encrypt(_NONCE, data, _binding(ref, fingerprint))
+        return b"".join((bytes([flags | _SEALED]), self._first, salt, sealed))
 
     def open(self, payload: bytes, ref: Ref, fingerprint: bytes) -> Response:
         data: bytes | memoryview = memoryview(payload)[1:]
+        if not payload or payload[0] > _SEALED | _COMPRESSED | _LARGE:
+            raise Unreadable("a response is in an unknown encoding")
         try:
-            if payload[:1] == _SEALED:
+            if payload[0] & _SEALED:
                 key = self._keys.get(bytes(data[:_KEY_ID]))
                 if key is None:
                     raise Unreadable("a response is sealed with a key that is not in store.encryption_keys")
                 cipher = _cipher(key, bytes(data[_KEY_ID : _KEY_ID + _SALT]))
                 data = cipher.decrypt(_NONCE, data[_KEY_ID + _SALT :], _binding(ref, fingerprint))
-            elif payload[:1] != _PLAIN:
-                raise Unreadable("a response is in an unknown encoding")
-            return _decode_response(data)
-        except (InvalidTag, msgspec.DecodeError):
+            return _decode_response(decompress(data) if payload[0] & _COMPRESSED else data)
+        except (InvalidTag, msgspec.DecodeError, ZstdError):
             raise Unreadable("a stored response is damaged, or belongs to another record") from None
 
 

@@ -3,17 +3,24 @@
 from pathlib import Path
 
 from gateway.config.schema import StoreSettings
+from gateway.config.store_url import PostgresUrl
 from gateway.store.contract import Store
 
 
 def make_store(settings: StoreSettings) -> Store:
-    # Imported here, because each costs start-up time and memory that the other's users shouldn't pay.
+    # Imported here, because each costs start-up time and memory that the others' users shouldn't pay.
     location = settings.location
     if isinstance(location, Path):
         from gateway.store.sqlite.store import SqliteStore
 
         return SqliteStore(location, settings.timeout)
+    if isinstance(location, PostgresUrl):
+        from gateway.store.postgres.store import PostgresStore
+
+        return PostgresStore(location, settings.timeout, allow_volatile=settings.allow_volatile)
+    from gateway.store.redis.fitness import Accepted
     from gateway.store.redis.store import RedisStore
 
+    accepted = Accepted(volatile=settings.allow_volatile, eviction=settings.allow_eviction)
     min_replicas = None if settings.min_replicas == "auto" else int(settings.min_replicas)
-    return RedisStore(location, settings.timeout, allow_volatile=settings.allow_volatile, min_replicas=min_replicas)
+    return RedisStore(location, settings.timeout, accepted=accepted, min_replicas=min_replicas)

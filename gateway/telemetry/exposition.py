@@ -19,8 +19,10 @@ _EDGES = [*map(str, BOUNDS), "+Inf"]
 class Health:
     """What the main process knows, beside the workers' counts."""
 
-    store: str  # sqlite or redis
+    store: str  # sqlite, redis or postgresql
     store_up: bool = False
+    store_fullness: float | None = None
+    store_losses: dict[str, int] = field(default_factory=lambda: {"evicted": 0, "forgot": 0})
     unknown_keys: int = 0
     stuck_keys: int | None = None  # those of them that need a person; None where all do
     unfenced_routes: list[str] = field(default_factory=list)
@@ -41,6 +43,10 @@ class Health:
 class Report(Collector):
     metrics: Metrics
     health: Health
+
+    @property
+    def store_up(self) -> bool:
+        return self.health.store_up and not self.metrics.store_refusing
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -75,7 +81,11 @@ class Report(Collector):
         failed = CounterMetricFamily("oncegate_settle_errors", "Questions that got no usable answer.", labels=["by"])
         for by, count in metrics.settle_errors.items():
             failed.add_metric([by], count)
-        yield from (settled, failed)
+        losses = CounterMetricFamily("oncegate_store_losses", "Times that the store lost keys.", labels=["how"])
+        for how, count in health.store_losses.items():
+            losses.add_metric([how], count)
+        yield from (settled, failed, losses)
+        yield GaugeMetricFamily("oncegate_store_fullness", "From 0 to 1, if the store can tell.", health.store_fullness)
         yield CounterMetricFamily("oncegate_worker_restarts", "Workers that died.", health.worker_restarts)
 
         for name, text, value in (
@@ -87,7 +97,7 @@ class Report(Collector):
             ("stuck_keys", "Those of them that will not be settled without a person.", health.stuck),
             ("unfenced_routes", "Routes that have a handler outside their fence.", len(health.unfenced_routes)),
             ("unknown_oldest_age_seconds", "How long the oldest of them has been unknown.", health.oldest_unknown),
-            ("store_up", "Whether the last check of the store worked.", health.store_up),
+            ("store_up", "Whether the store answers, and takes new keys.", self.store_up),
             ("config_last_reload_successful", "Whether the last reload worked.", health.reload_ok),
             ("config_last_reload_success_timestamp_seconds", "When the running rules were loaded.", health.loaded_at),
             (

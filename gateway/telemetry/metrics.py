@@ -58,6 +58,7 @@ class Metrics:
         self.waiting = 0
         self.examining = 0
         self.pending_writes = 0
+        self.store_refusing = False
         self.peers: dict[str, PeerState] = {}
 
     def expect(self, routes: list[str]) -> None:
@@ -98,5 +99,6 @@ class Metrics:
             self.waiting += other.waiting
             self.examining += other.examining
             self.pending_writes += other.pending_writes
+            self.store_refusing |= other.store_refusing
             for name, state in other.peers.items():
                 self.add_peer(name, state)

@@ -1,5 +1,7 @@
 import argparse
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -8,6 +10,7 @@ from pathlib import Path
 from tests.chaos.checks import describe_times, figures, settling_times, violations
 from tests.chaos.run import run
 from tests.chaos.world import STORES
+from tests.harness.network import is_isolated, isolated
 
 
 def main():
@@ -17,16 +20,31 @@ def main():
     parser.add_argument("--faults", type=int, default=200, help="likewise")
     parser.add_argument("--stores", nargs="+", choices=list(STORES), default=list(STORES))
     parser.add_argument("--fence", action="store_const", const="inserts", help="also checks exactly once")
+    parser.add_argument("--pause", type=float, default=0, help="seconds between a client's payments")
     options = parser.parse_args()
+    if os.getuid() == 0 and not is_isolated():
+        return subprocess.call(isolated("-u", "-m", "tests.chaos", *sys.argv[1:]))
+    if not is_isolated():
+        print("There will be no partitions, which need root.")
 
     total, times, broken = Counter(), [], False
     for kind in options.stores:
         folder = Path(tempfile.mkdtemp(prefix=f"oncegate-chaos-{kind}-"))
         share = len(options.stores)
-        history = run(folder, kind, options.seed, options.requests / share, options.faults / share, fence=options.fence)
+        history = run(
+            folder,
+            kind,
+            options.seed,
+            options.requests / share,
+            options.faults / share,
+            fence=options.fence,
+            pause=options.pause,
+        )
         times += settling_times(history)
         total.update(figures(history))
         print(f"{kind}: {_line(figures(history))}\n  faults: {_line(Counter(sorted(history.faults)))}")
+        for mishap in history.mishaps:
+            print(f"  a fault did not go as planned: {mishap}")
         found = {**violations(history), "no traceback": history.tracebacks}
         for promise, cases in found.items():
             print(

@@ -117,6 +117,8 @@ def figures(history):
         "requests": len(history.attempts),
         "keys": len({attempt.key for attempt in history.attempts}),
         "faults": len(history.faults),
+        "partitions": sum(name.startswith("partition") for name in history.faults),
+        "quick failovers": history.quick_failovers,
         "executions": sum(not execution.declined for execution in history.executions),
         "replays": sum(attempt.replayed for attempt in history.attempts),
         "caller_changed": sum(attempt.code == "caller_changed" for attempt in history.attempts),

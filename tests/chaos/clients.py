@@ -19,10 +19,11 @@ _PATIENCE = 1.5
 
 
 class Clients:
-    def __init__(self, ports, history, seed):
+    def __init__(self, ports, history, seed, pause):
         self._ports = ports
         self._history = history
         self._seed = seed
+        self._pause = pause
         self._numbers = itertools.count()
         self._idle = {port: [] for port in ports}
         self._payments = []
@@ -38,9 +39,9 @@ class Clients:
 
         async def client():
             for payment in payments:
-                for _ in range(5 if self._history.fenced else 1):
+                for _ in range(5):
                     attempt = await self._attempt(rng, *payment, final=True)
-                    if attempt.essence and attempt.status < 500:
+                    if attempt.essence and attempt.status != 503:
                         break
 
         await asyncio.gather(*(client() for _ in range(count)))
@@ -52,6 +53,7 @@ class Clients:
         for serial in itertools.count():
             if not self.going:
                 return
+            await asyncio.sleep(self._pause)
             unique = uuid.UUID(int=rng.getrandbits(128), version=4)
             key = rng.choice([f"plain-{number}-{serial}", f"random-{unique}", f"stable-{number}-{serial}"])
             if self._history.fenced:  # only a stable caller can always be given their response

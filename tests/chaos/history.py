@@ -52,6 +52,8 @@ class History:
     faults: list[str] = field(default_factory=list)
     unsettled: list[dict] = field(default_factory=list)  # the store's in-flight and unknown records at the end
     tracebacks: list[str] = field(default_factory=list)
+    quick_failovers: int = 0
+    mishaps: list[str] = field(default_factory=list)  # faults that the checker could not bring about, or end
     fenced: bool = False
     fault_times: list[tuple[float, float]] = field(default_factory=list)
     settled: dict[str, float] = field(default_factory=dict)  # when the fence settled each attempt

@@ -7,8 +7,10 @@ import random
 import time
 
 import uvloop
+from redis import RedisError
 
 from tests.chaos.clients import Clients
+from tests.chaos.faults import Faults
 from tests.chaos.fenced_world import FencedWorld
 from tests.chaos.history import History
 from tests.chaos.world import LEASE, World
@@ -17,10 +19,11 @@ from tests.harness.processes import wait_for
 CLIENTS = 32
 
 
-def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None):
+def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None, pause=0.0):
     """Goes on until there have been `requests` and `faults`. `only` replaces the list of faults.
 
     `fence` is None, "inserts" or, to show that the checks can fail, "only-looks".
+    `pause` is each client's between payments.
     """
     world, history = (
         (FencedWorld(folder, kind, fence) if fence else World(folder, kind, rules)),
@@ -28,18 +31,24 @@ def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None)
     )
     try:
         world.start()
-        clients = Clients(world.ports, history, seed)
+        clients = Clients(world.ports, history, seed, pause)
 
         def nemesis():
             rng, deck = random.Random(seed), []
+            harm = Faults(world, rng, history)
             try:
                 while len(history.faults) < faults or len(history.attempts) < requests:
                     time.sleep(rng.uniform(0.3, 1.5))
-                    names = only or world.faults()
+                    names = only or harm.names()
                     deck = deck or rng.sample(names, len(names))  # so that a short run has every kind
                     history.faults.append(deck.pop())
                     started = time.time()
-                    getattr(world, history.faults[-1])(rng)
+                    try:
+                        getattr(harm, history.faults[-1])()
+                    except (AssertionError, RedisError) as error:  # what has been recorded is still judged
+                        history.mishaps.append(f"{history.faults.pop()}: {error}")
+                        if len(history.mishaps) > 3:
+                            return
                     history.fault_times.append((started, time.time()))
             finally:
                 clients.going = False
@@ -64,7 +73,11 @@ def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None)
 
 
 def _records(world, state):
-    return json.loads(world.gateways[0].keys("list", "--state", state, "--json").stdout)
+    def listed():
+        result = world.gateways[0].keys("list", "--state", state, "--json")
+        return not result.returncode and result
+
+    return json.loads(wait_for(listed).stdout)
 
 
 def _calm_down(world):

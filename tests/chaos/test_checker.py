@@ -1,5 +1,8 @@
 """A short run of the chaos checker, and proof that it can fail."""
 
+import json
+import os
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -7,6 +10,8 @@ import pytest
 from tests.chaos.checks import figures, violations
 from tests.chaos.history import Attempt, Execution, History
 from tests.chaos.run import run
+from tests.harness.gateway import environment
+from tests.harness.network import isolated
 
 
 def broken(history):
@@ -17,6 +22,7 @@ def broken(history):
     ("store", "faults"),
     [
         ("sqlite", ["kill_gateway", "lock_sqlite", "kill_worker", "kill_upstream"]),
+        ("postgres", ["crash_postgres", "freeze_gateway", "cut_postgres"]),
         ("standalone", ["freeze_gateway", "kill_redis", "cut_redis", "restart_gateway"]),
         ("cluster", ["fail_over", "freeze_redis", "cut_upstream"]),
     ],
@@ -24,8 +30,20 @@ def broken(history):
 def test_the_promises_hold(tmp_path, store, faults):
     history = run(tmp_path, store, seed=1, requests=1000, faults=len(faults), only=faults)
     assert violations(history) == {"at most once": [], "exact replay": [], "no leak": [], "no guess": []}
-    assert history.tracebacks == []
+    assert history.tracebacks == history.mishaps == []
     assert figures(history)["replays"] > 100
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="partitions need root")
+@pytest.mark.parametrize(
+    ("store", "min_replicas", "runs_twice"),
+    [("cluster", 1, True), ("cluster", "auto", False), ("sentinel", "auto", False)],
+)
+def test_a_primary_that_is_cut_off_with_one_replica(tmp_path, store, min_replicas, runs_twice):
+    command = isolated("-m", "tests.chaos.split", tmp_path, store, min_replicas)
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert bool(json.loads(result.stdout)) == runs_twice
 
 
 def test_a_fence_gives_exactly_once(tmp_path):

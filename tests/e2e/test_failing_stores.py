@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
-from tests.harness.gateway import oncegate
+from tests.harness.gateway import refusal
 from tests.harness.processes import free_port, wait_for
 from tests.harness.redis import ACL, ClusterGroup, Redis, SentinelGroup
 from tests.harness.relay import Relay
@@ -22,12 +22,6 @@ def eventually(gateway, *arguments, **options):
         return answer.code not in ("store_unavailable", "request_in_progress") and answer
 
     return wait_for(attempt, 60)
-
-
-def refusal(*flags):
-    result = oncegate("run", "--upstream", "http://127.0.0.1:1", "--listen", "0", "--admin-listen", "0", *flags)
-    assert result.returncode == 1 and "Traceback" not in result.stderr
-    return result.stderr
 
 
 @pytest.mark.parametrize(("harm", "mend"), [("kill", "start"), ("freeze", "thaw")])
@@ -142,7 +136,7 @@ def test_on_store_error_forward(launch, upstream):
 def test_a_damaged_record_is_never_taken_for_absent(launch, upstream, own_redis):
     gateway = launch(store={"url": own_redis.url}, defaults={"on_store_error": "forward"})
     gateway.post()
-    (name,) = own_redis("KEYS", "*")
+    (name,) = own_redis.records()
     for damage in (("SETRANGE", name, 0, "\x09"), ("SET", name, "garbage"), ("SET", name, "")):
         own_redis(*damage)
         assert (gateway.post().code, upstream.count) == ("store_unavailable", 1), damage
@@ -152,7 +146,8 @@ def test_a_redis_that_forgets_is_refused_with_the_commands_that_mend_it(launch, 
     server = start(Redis(tmp_path, "appendonly no", "maxmemory 100mb", "maxmemory-policy volatile-lru"))
     message = refusal("--store", server.url)
     assert "store.allow_volatile" in message and "--allow-volatile-store" in message
-    assert launch("--store", server.url, "--allow-volatile-store").post().status == 201
+    accepting = launch("--store", server.url, "--allow-volatile-store", store={"allow_eviction": True})
+    assert accepting.post().status == 201
 
     server.kill()
     gateway = launch("--store", server.url)
@@ -194,7 +189,7 @@ def test_min_replicas_never_drops_and_replays_need_none(launch, upstream, start,
     first = gateway.post()
     replica.kill()
     assert {gateway.post(key=key).code for key in ("new", *range(10))} == {"store_unavailable"}
-    assert gateway.metric("pending_writes") == 3  # their bound
+    assert gateway.metric("pending_writes") <= 1 and gateway.metric("store_up") == 0  # the rest were never written
     assert gateway.post().is_replay_of(first)
     assert launch(store={"url": primary.url, "min_replicas": 0}).post(key="alone").status == 201
     replica.start()
@@ -212,10 +207,10 @@ def test_keys_survive_a_planned_and_a_forced_failover(launch, upstream, start, t
             answers[key] = eventually(gateway, key=key)
 
     pay(20)
-    group.fail_over()
+    group.fail_over(group.primaries()[0])
     pay(200)  # a deposed primary goes on taking writes for a while
     group.settle()
-    (group.primary() if kind is SentinelGroup else group.primaries()[0]).kill()
+    group.primaries()[0].kill()
     for key, first in answers.items():
         assert eventually(gateway, key=key).is_replay_of(first)
     assert upstream.count == 220

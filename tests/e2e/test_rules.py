@@ -151,7 +151,7 @@ def test_observe_never_waits_refuses_or_stores_a_body(launch, upstream, own_redi
     assert [len(got.body) for got in upstream.requests[-2:]] == [10**6] * 2
     gateway.idle()
     assert gateway.outcomes() == {"would_execute": 1, "would_replay": 1, "would_reject": 3}
-    assert [key.partition(":")[0] for key in own_redis("KEYS", "*")] == ["oncegate~observe"]
+    assert [key.partition(":")[0] for key in own_redis.records()] == ["oncegate~observe"]
     assert not any(name.encode() in file.read_bytes() for file in own_redis.folder.rglob("*.aof"))
     own_redis.freeze()
     assert gateway.post(key="the store is frozen").status == 201

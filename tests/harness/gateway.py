@@ -36,6 +36,13 @@ def oncegate(*arguments, env=None, cwd=None, stdin=""):
     )
 
 
+def refusal(*flags):
+    """Why a gateway with these flags doesn't start."""
+    result = oncegate("run", "--upstream", "http://127.0.0.1:1", "--listen", "0", "--admin-listen", "0", *flags)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    return result.stderr
+
+
 class Gateway(Process):
     def __init__(self, config, log, *flags, env=None):
         self.config = config

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.harness.processes import Process, children_of, free_port, program, wait_for
+from tests.harness.processes import Process, accepts, children_of, free_port, program, wait_for
 
 # It refuses to run as root.
 AS_USER = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"] if os.getuid() == 0 else []
@@ -28,6 +28,7 @@ def own_folder():
 class Postgres(Process):
     def __init__(self, folder, *options):
         self.port = free_port()
+        self.ports = [self.port]
         self.data = own_folder()
         self.url = f"postgresql://test@127.0.0.1:{self.port}/postgres"
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=300", *options]
@@ -42,7 +43,7 @@ class Postgres(Process):
 
         def ready():
             if self.popen.poll() is not None:  # the processes of a crashed server had not all gone yet
-                Process.start(self)
+                self.launch()
             return self("SELECT 1")
 
         wait_for(ready, 60, ignoring=psycopg.OperationalError)
@@ -84,3 +85,26 @@ class Postgres(Process):
             self.signal(signal.SIGQUIT)  # unlike SIGKILL, this gives its shared memory back
             self.popen.wait()
         shutil.rmtree(self.data, ignore_errors=True)
+
+
+class PgBouncer(Process):
+    """In transaction mode, with fewer server connections than clients."""
+
+    def __init__(self, folder, server):
+        self.port, self.home = free_port(), own_folder()
+        self.url = server.url.replace(str(server.port), str(self.port))
+        (self.home / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port} user=test\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {self.port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            "default_pool_size = 3\nserver_round_robin = 1\n"
+        )
+        super().__init__([*AS_USER, program("pgbouncer"), "pgbouncer.ini"], folder / "pgbouncer.log", cwd=self.home)
+
+    def start(self):
+        super().start()
+        wait_for(lambda: accepts(self.port))
+        return self
+
+    def kill(self):
+        super().kill()
+        shutil.rmtree(self.home, ignore_errors=True)

@@ -72,16 +72,23 @@ def is_alive(pid):
 class Process:
     """A program in a process group of its own, with its output in a file."""
 
+    group = None  # its group id, and the next, are how tests/harness/network.py knows it
+    ports = ()
+
     def __init__(self, command, log, env=None, cwd=None):
         self.command, self.log, self.env, self.cwd = [str(part) for part in command], Path(log), env, cwd
         self.popen = None
 
     def start(self):
+        return self.launch()
+
+    def launch(self):
+        """Without waiting until it is ready."""
         with self.log.open("ab") as output:
             self.log_start = output.tell()
             self.popen = subprocess.Popen(
                 self.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output,
-                env=self.env, cwd=self.cwd, start_new_session=True,
+                env=self.env, cwd=self.cwd, start_new_session=True, group=self.group,
             )  # fmt: skip
         self.pid = self.popen.pid
         self._group_gone = False

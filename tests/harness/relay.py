@@ -18,7 +18,7 @@ class Relay:
         self.delay = 0  # seconds that each reply is on its way
         self.let_go = threading.Event()
         self.delivered = threading.Event()  # the held request has been answered
-        self._target_port = target_port
+        self.target_port = target_port
         self._listener = socket.create_server(("127.0.0.1", self.port))
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -30,7 +30,7 @@ class Relay:
 
     def _carry(self, near):
         marks = set()
-        with contextlib.suppress(OSError), near, socket.create_connection(("127.0.0.1", self._target_port)) as far:
+        with contextlib.suppress(OSError), near, socket.create_connection(("127.0.0.1", self.target_port)) as far:
             threading.Thread(target=self._carry_back, args=[far, near, marks], daemon=True).start()
             while data := near.recv(1 << 20):
                 if self.lose_reply_to and self.lose_reply_to in data:

@@ -1,15 +1,24 @@
 import pytest
 import trustme
 
+from tests.harness.postgres import PgBouncer
 from tests.harness.redis import ACL, ClusterGroup, SentinelGroup
 from tests.harness.store import Driver
 
 
-@pytest.fixture(scope="session", params=["sqlite", "standalone", "sentinel", "cluster"])
+@pytest.fixture(scope="session", params=["sqlite", "postgres", "pgbouncer", "standalone", "sentinel", "cluster"])
 def store_url(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "sqlite":
         yield f"sqlite:///{folder}/oncegate.db"
+    elif request.param == "postgres":
+        yield request.getfixturevalue("shared_postgres").new_database()
+    elif request.param == "pgbouncer":
+        pooler = PgBouncer(folder, request.getfixturevalue("shared_postgres"))
+        try:
+            yield pooler.start().url
+        finally:
+            pooler.kill()
     elif request.param == "standalone":
         yield request.getfixturevalue("shared_redis").url
     else:
@@ -24,7 +33,7 @@ def store_url(request, tmp_path_factory):
             group = ClusterGroup(folder, password="admin", tls=pem)
         try:
             for server in group.start().servers:
-                server("ACL", "SETUSER", "oncegate", "on", ">secret", *ACL.split(), "+cluster|slots")
+                server("ACL", "SETUSER", "oncegate", "on", ">secret", *ACL.split(), "+cluster|slots", "+cluster|nodes")
             yield group.url.replace("redis", "rediss").replace("://", "://oncegate:secret@") + query
         finally:
             group.kill()

@@ -1,4 +1,4 @@
-"""One suite for SQLite, standalone Redis, Sentinel and Cluster."""
+"""One suite for SQLite, PostgreSQL with and without PgBouncer, standalone Redis, Sentinel and Cluster."""
 
 import asyncio
 import os

@@ -52,6 +52,7 @@ def check_upgraded(gateway, upstream):
     assert upstream.count == before + 3
 
 
+@pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 def test_the_old_releases_records_replay(launch, launch_old, upstream, store):
     upstream.handler = echo_target
     old = launch_old(store=store, routes=ROUTES)

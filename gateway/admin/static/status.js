@@ -10,7 +10,7 @@ const GROUPS = {
   passed: ["passed", "client_closed"],
   observed: ["would_execute", "would_replay", "would_reject"],
   refused: [], // every other outcome
-  failed: ["outcome_unknown", "outcome_pending", "upstream_unreachable", "upstream_timeout", "store_unavailable", "auth_unavailable", "overloaded", "internal_error"],
+  failed: ["outcome_unknown", "outcome_pending", "store_quota", "upstream_unreachable", "upstream_timeout", "store_unavailable", "auth_unavailable", "overloaded", "internal_error"],
 };
 const STOPPED = ["replayed", "request_in_progress", "response_not_stored", "caller_changed"];
 

@@ -1,8 +1,18 @@
-"""What INFO says about whether a Redis can keep the promise. INFO works where CONFIG is disabled."""
+"""What INFO says about a Redis, and whether it can keep the promise. INFO works where CONFIG is disabled."""
 
+from typing import NamedTuple
+
+from gateway.config.store_url import Address
 from gateway.store.contract import StoreRefused
 
 Info = dict[str, str]
+
+
+class Accepted(NamedTuple):
+    """The risks that the operator takes."""
+
+    volatile: bool
+    eviction: bool
 
 
 def parse_info(text: bytes) -> Info:
@@ -10,27 +20,51 @@ def parse_info(text: bytes) -> Info:
     return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
-def live_replicas(info: Info) -> int:
+def _replicas(info: Info) -> list[Info]:
+    """Those that are connected. A backup client is listed with them, but has no port."""
+    lines = (value for name, value in info.items() if name.startswith("slave") and name[5:].isdigit())
+    replicas = (dict(field.partition("=")[::2] for field in line.split(",")) for line in lines)
+    return [replica for replica in replicas if replica.get("port", "0") != "0"]
+
+
+def has_replicas(info: Info) -> bool:
+    return bool(_replicas(info))
+
+
+def live_replicas(info: Info) -> set[Address]:
     """Replicas that are in sync and have been heard from just now."""
-    replicas = (value for name, value in info.items() if name.startswith("slave") and name[5:].isdigit())
-    return sum("state=online" in replica and replica.endswith(("lag=0", "lag=1")) for replica in replicas)
+    live = (one for one in _replicas(info) if one.get("state") == "online" and int(one.get("lag", 0)) <= 1)
+    return {(replica.get("ip", ""), int(replica["port"])) for replica in live}
 
 
-def check(info: Info, where: str, allow_volatile: bool) -> None:
+def fullness(info: Info) -> float | None:
+    room = int(info.get("maxmemory", 0)) or int(info.get("total_system_memory", 0))
+    used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
+    return used / room if room else None
+
+
+def check(info: Info, where: str, accepted: Accepted, appendfsync: str | None = None) -> None:
+    """`appendfsync` is given only where no replica stands in for it."""
     if int(info["redis_version"].split(".")[0]) < 7:
         raise StoreRefused(f"Redis at {where} is version {info['redis_version']}; Oncegate needs 7.0 or later")
-    faults = {}
-    policy = info.get("maxmemory_policy", "noeviction")
-    if int(info.get("maxmemory", 0)) and policy != "noeviction":
+    faults, ways = {}, []
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction" and not accepted.eviction:
         faults[f"it evicts keys when it is full ({policy})"] = ["maxmemory-policy noeviction"]
-    if info.get("aof_enabled") != "1":
-        faults["its append-only file is off, so a restart loses keys"] = ["appendonly yes", "appendfsync always"]
-    if faults and not allow_volatile:
+        ways.append("To accept eviction, set store.allow_eviction.")
+    if not accepted.volatile and (info.get("aof_enabled") != "1" or appendfsync not in (None, "always")):
+        if info.get("aof_enabled") != "1":
+            faults["its append-only file is off, so a restart loses keys"] = ["appendonly yes", "appendfsync always"]
+        else:
+            why = f"it has no replica and appendfsync is {appendfsync}, so a power cut loses keys"
+            faults[why] = ["appendfsync always"]
+        ways.append(
+            "To accept loss by a restart or a power cut, set store.allow_volatile or pass --allow-volatile-store."
+        )
+    if faults:
         host, _, port = where.rpartition(":")
         commands = [f"CONFIG SET {setting}" for settings in faults.values() for setting in settings]
         lines = "".join(f"  redis-cli -h {host} -p {port} {command}\n" for command in [*commands, "CONFIG REWRITE"])
         raise StoreRefused(
             f"Redis at {where} can forget a key, and its request would then run twice: {', and '.join(faults)}.\n"
-            f"To mend it, here and on each replica:\n{lines}"
-            "To accept the risk, set store.allow_volatile or pass --allow-volatile-store."
+            f"To mend it, here and on each replica:\n{lines}{' '.join(ways)}"
         )

@@ -17,6 +17,15 @@ from gateway.store.redis.pipeline import Op, Pipeline, Refusal, pack_command
 _CONNECT_TIMEOUTS = 3
 
 
+class _TlsConnection(SSLConnection):
+    def __init__(self, ssl_server_name: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._server_name = ssl_server_name
+
+    def _connection_arguments(self) -> dict[str, Any]:
+        return {**super()._connection_arguments(), "server_hostname": self._server_name or self.host}
+
+
 class Link(Batcher[Op]):
     """redis-py only connects. Its clients retry by default, and WAIT counts one connection's writes."""
 
@@ -111,7 +120,7 @@ class Link(Batcher[Op]):
             "socket_connect_timeout": None,
             **(login.tls or {}),
         }
-        return Connection(**options) if login.tls is None else SSLConnection(**options)
+        return Connection(**options) if login.tls is None else _TlsConnection(**options)
 
     async def _open(self, connection: Connection) -> Pipeline:
         self.refusal = None

@@ -18,16 +18,24 @@ from gateway.store.contract import (
     Found,
     Record,
     Store,
+    StoreUnavailable,
     Unreadable,
+    Vitals,
+    unreadable_record,
 )
 from gateway.store.redis import scripts
+from gateway.store.redis.cluster import ClusterTopology
+from gateway.store.redis.fitness import Accepted
 from gateway.store.redis.pipeline import Refusal, pack_command
 from gateway.store.redis.primary import Durability
 from gateway.store.redis.scripts import HEADER, Script, split_record
-from gateway.store.redis.topology import BUCKETS, TOPOLOGIES
+from gateway.store.redis.sentinel import SentinelTopology
+from gateway.store.redis.topology import BUCKETS, Topology
 
+_TOPOLOGIES = {"standalone": Topology, "sentinel": SentinelTopology, "cluster": ClusterTopology}
 _VERDICTS = [Found(verdict) for verdict in Verdict]
-_RECORD_NAME = re.compile(rb".*:\{([0-9a-f]{2})\}([0-9a-f]{30})(?::[0-9a-f]{32})?")
+_RECORD_NAME = re.compile(rb".*:\{([0-9a-f]{2})\}([0-9a-f]{30})(?::([0-9a-f]{32}))?")
+_NO_ID = bytes(16)  # of a key's first record, if that can't be read
 _REDIRECTS = ("MOVED", "ASK", "READONLY")
 _NOT_APPLIED = (*_REDIRECTS, "TRYAGAIN", "CLUSTERDOWN", "OOM")
 _PAGE = b"1000"
@@ -47,10 +55,14 @@ def _buckets(namespace: str) -> list[bytes]:
 
 
 class RedisStore(Store):
-    def __init__(self, url: RedisUrl, timeout: float, *, allow_volatile: bool, min_replicas: int | None) -> None:
+    def __init__(self, url: RedisUrl, timeout: float, *, accepted: Accepted, min_replicas: int | None) -> None:
         """`min_replicas` is None for auto."""
         least = int(url.mode != "standalone") if min_replicas is None else min_replicas
-        self._topology = TOPOLOGIES[url.mode](url, timeout, Durability(allow_volatile, least, min_replicas is None))
+        self._topology = _TOPOLOGIES[url.mode](url, timeout, Durability(accepted, least, min_replicas is None))
+
+    @property
+    def fullness(self) -> float | None:
+        return self._topology.fullness
 
     async def open(self) -> None:
         await self._topology.open()
@@ -65,6 +77,7 @@ class RedisStore(Store):
         *arguments: bytes,
         confirm: Callable[[Any], bool] | None = None,
         name: bytes = b"",
+        large: bool = False,
     ) -> Any:
         """Runs a script on the records of `ref`'s key, and again only if Redis says that it did not run."""
         topology = self._topology
@@ -73,9 +86,10 @@ class RedisStore(Store):
         command = script.by_digest
         moves = 0
         while True:
-            if not topology.links:
+            if not topology.primaries:
                 await topology.refresh()
-            link = topology.links[ref.key[0]]
+            primary = topology.primaries[ref.key[0]]
+            link = primary.large if large else primary.link
             try:
                 return await link.submit((pack_command(command + arguments), confirm))
             except Refusal as refusal:
@@ -86,17 +100,28 @@ class RedisStore(Store):
                 if "UNREADABLE" in str(refusal) or "WRONGTYPE" in str(refusal):
                     raise Unreadable("a record is damaged, or from a newer Oncegate") from None
                 if code == "READONLY":
-                    link.reconnect()  # its name may lead to the new primary by now
+                    primary.reconnect()
                 refusal.maybe_applied = code not in _NOT_APPLIED
                 # An ASK is not followed to its target: half of a key's records may have moved.
                 if code in _REDIRECTS and moves < 2:
                     moves += 1
                     await topology.refresh()
-                    if topology.links[ref.key[0]] is not link:
+                    if topology.primaries[ref.key[0]] is not primary:
                         continue
                 raise
 
     async def _claim(self, claim: Claim, take: bool) -> Found:
+        primaries = self._topology.primaries
+        if take and primaries and primaries[claim.ref.key[0]].doubtful:
+            try:
+                if refusal := await primaries[claim.ref.key[0]].refusal():
+                    found = await self._claim(claim, False)
+                    if found.verdict is not Verdict.CLAIMED:
+                        return found
+                    raise StoreUnavailable(refusal)
+            except StoreUnavailable as error:
+                error.maybe_applied = False
+                raise
         record = HEADER.pack(
             FORMAT_VERSION, RUNNING, claim.ref.id, claim.fingerprint, claim.rule, claim.token,
             0, 0, claim.unknown_ttl, claim.lease, claim.earlier_status, len(claim.meta),
@@ -131,7 +156,7 @@ class RedisStore(Store):
 
     async def complete(self, claim: Claim, completion: Completion) -> bool:
         arguments = (claim.ref.id, claim.token, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl)
-        return bool(await self._eval(scripts.COMPLETE, claim.ref, *arguments, confirm=_always))
+        return bool(await self._eval(scripts.COMPLETE, claim.ref, *arguments, confirm=_always, large=completion.large))
 
     async def release(self, claim: Claim) -> bool:
         return bool(await self._eval(scripts.RELEASE, claim.ref, claim.ref.id, claim.token, confirm=_always))
@@ -145,15 +170,27 @@ class RedisStore(Store):
         return bool(await self._eval(scripts.ABANDON, claim.ref, claim.ref.id, claim.token, b"", b"%d" % status))
 
     async def overrule(self, record: Record, completion: Completion | None) -> bool:
+        if not record.version:
+            ref = record.ref
+            name = _buckets(ref.namespace)[ref.key[0]] + hexlify(ref.key[1:])
+            name += b"" if ref.id == _NO_ID else b":" + hexlify(ref.id)
+            return not completion and bool(await self._eval(scripts.DISCARD, ref, name=name, confirm=bool))
         arguments = [record.ref.id, record.token, record.state.encode()]
         if completion:
             arguments += [completion.token, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl]
-        return bool(await self._eval(scripts.OVERRULE, record.ref, *arguments, confirm=bool))
+        large = bool(completion and completion.large)
+        return bool(await self._eval(scripts.OVERRULE, record.ref, *arguments, confirm=bool, large=large))
 
     async def _inspect(self, ref: Ref, *arguments: bytes, name: bytes = b"") -> list[tuple[Record, bytes]]:
-        now, *entries = await self._eval(scripts.INSPECT, ref, *arguments, name=name)
+        now, *entries = await self._eval(scripts.INSPECT, ref, *arguments, name=name, large=arguments[0] == b"load")
         found = []
-        for data, ttl in entries:
+        for entry in entries:
+            if isinstance(entry, bytes):
+                match = _RECORD_NAME.fullmatch(entry)
+                own_id = bytes.fromhex(match[3].decode()) if match and match[3] else _NO_ID
+                found.append((unreadable_record(Ref(ref.namespace, ref.key, own_id)), b""))
+                continue
+            data, ttl = entry
             header, meta, payload = split_record(data)
             record = Record(
                 ref=Ref(ref.namespace, ref.key, header.id),
@@ -200,7 +237,7 @@ class RedisStore(Store):
                         yield record
 
     async def _all_names(self, namespace: str) -> AsyncIterator[list[bytes]]:
-        for link in set(self._topology.links):
+        for link in {primary.link for primary in self._topology.primaries}:
             cursor = None
             while cursor != b"0":
                 pattern = namespace.encode() + b":{??}*"
@@ -208,7 +245,7 @@ class RedisStore(Store):
                 yield names
 
     async def _unsettled(self, namespace: str, bucket: int) -> AsyncIterator[list[bytes]]:
-        link = self._topology.links[bucket]
+        link = self._topology.primaries[bucket].link
         cursors = {_buckets(namespace)[bucket] + suffix: b"0" for suffix in (b":running2", b":running", b":lapsed")}
         while cursors:
             pages = await _all([link.command(b"ZSCAN", name, at, b"COUNT", _PAGE) for name, at in cursors.items()])
@@ -221,6 +258,19 @@ class RedisStore(Store):
         for start in range(0, BUCKETS, 32):  # in slices, so that requests get their turn
             counts += await _all([self._eval(scripts.SWEEP, ref) for ref in buckets[start : start + 32]])
         return Census(sum(count for count, _ in counts), max(age for _, age in counts))
+
+    async def vitals(self, namespace: str) -> Vitals:
+        if not self._topology.primaries:
+            await self._topology.refresh()
+        bucket_of = {primary: bucket for bucket, primary in enumerate(self._topology.primaries)}
+        evicted = {primary.link.where: primary.evicted for primary in bucket_of if primary.evicted is not None}
+        beats: dict[int, int] = {}
+        for primary, bucket in bucket_of.items():
+            if refusal := await primary.refusal():
+                return Vitals(refusal, beats, evicted)
+            ref, name = Ref(namespace, bytes([bucket]), b""), _buckets(namespace)[bucket] + b":beat"
+            beats[bucket] = await self._eval(scripts.BEAT, ref, name=name, confirm=_always)
+        return Vitals("Redis is full" if (self.fullness or 0) >= 1 else None, beats, evicted)
 
 
 async def _all(calls: list[Any]) -> list[Any]:

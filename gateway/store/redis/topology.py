@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-from typing import Any
-
-from redis.crc import key_slot
+from time import monotonic
+from typing import Any, NamedTuple
 
 from gateway.aio.tasks import Tasks
 from gateway.config.store_url import Address, RedisUrl
@@ -12,10 +11,18 @@ from gateway.store.contract import StoreRefused, StoreUnavailable
 from gateway.store.redis.link import Link
 from gateway.store.redis.pipeline import Refusal
 from gateway.store.redis.primary import Durability, Primary
+from gateway.store.redis.replicas import Opinion, agreed
 
 BUCKETS = 256
 # How soon a failover is noticed.
 _REFRESH_EVERY = 0.5
+_WATCH_EVERY = 1.0
+
+
+class Layout(NamedTuple):
+    owners: list[Address]  # by bucket
+    opinions: dict[Address, list[Opinion]]  # of each primary, by those who take it for one
+    voters: int
 
 
 class Topology:
@@ -25,21 +32,23 @@ class Topology:
         self._url = url
         self._timeout = timeout
         self._durability = durability
-        self._primaries: dict[Address, Primary] = {}
+        self._known: dict[Address, Primary] = {}
         self._discovery_links: dict[Address, Link] = {}
         self._tasks = Tasks()
         self._refreshing: asyncio.Task[None] | None = None
         self._trouble: StoreUnavailable | None = None
-        self.links: list[Primary] = []  # by bucket; empty until the first refresh works
+        self.primaries: list[Primary] = []  # by bucket; empty until the first refresh works
+        self.fullness: float | None = None
 
-    async def _locate(self) -> list[Address]:
-        return [self._url.addresses[0]] * BUCKETS
+    async def _locate(self) -> Layout:
+        return Layout([self._url.addresses[0]] * BUCKETS, {}, 0)
 
     async def open(self) -> None:
         if self._url.mode != "standalone":
             self._tasks.spawn(self._follow())
+        self._tasks.spawn(self._watch())
         await self.refresh()
-        links = set(self.links)
+        links = {primary.link for primary in self.primaries}
         results = await asyncio.gather(*(link.command(b"PING") for link in links), return_exceptions=True)
         for fault in [*(link.refusal for link in links), *results]:
             if isinstance(fault, Exception):
@@ -47,29 +56,38 @@ class Topology:
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await asyncio.gather(*(link.close() for link in (*self._primaries.values(), *self._discovery_links.values())))
+        await asyncio.gather(
+            *(primary.close() for primary in self._known.values()),
+            *(link.close() for link in self._discovery_links.values()),
+        )
 
     async def refresh(self) -> None:
         """Keeps the last known primaries if nobody answers, and raises only when there are none."""
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = self._tasks.spawn(self._refresh())
         await asyncio.shield(self._refreshing)
-        if not self.links:
+        if not self.primaries:
             assert self._trouble
             raise self._trouble.with_traceback(None)
 
     async def _refresh(self) -> None:
+        # Long enough to last until the next refresh, though each waits for a server that is silent.
+        trusted_until = monotonic() + 2 * _REFRESH_EVERY + self._timeout / 2
         try:
-            addresses = await self._locate()
+            layout = await self._locate()
         except StoreUnavailable as error:
             error.maybe_applied = False
             self._trouble = error
             return
-        for address in set(addresses) - set(self._primaries):
-            self._primaries[address] = Primary(
-                address, self._url.login, timeout=self._timeout, durability=self._durability, mode=self._url.mode
-            )
-        self.links = [self._primaries[address] for address in addresses]
+        for address in set(layout.owners):
+            if address not in self._known:
+                self._known[address] = Primary(
+                    address, self._url.login, timeout=self._timeout, durability=self._durability, mode=self._url.mode
+                )
+            opinions = layout.opinions.get(address, [])
+            if replicas := agreed(opinions, voters=layout.voters, trusted_until=trusted_until):
+                self._known[address].replicas = replicas
+        self.primaries = [self._known[address] for address in layout.owners]
 
     async def _follow(self) -> None:
         while True:
@@ -77,80 +95,29 @@ class Topology:
             with contextlib.suppress(StoreUnavailable):
                 await self.refresh()
 
-    async def _ask_all(self, addresses: set[Address], *command: bytes) -> list[Any]:
-        """The answers of those that answer. Raises if none does."""
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_EVERY)
+            primaries = set(self.primaries)
+            await asyncio.gather(*(primary.watch() for primary in primaries))
+            self.fullness = max((one.fullness for one in primaries if one.fullness is not None), default=None)
+
+    async def _ask_all(self, addresses: set[Address], *commands: tuple[bytes, ...]) -> dict[Address, list[Any]]:
+        """The replies of those that answer every command. Raises if none does."""
         login = self._url.sentinel_login or self._url.login
         for address in addresses - set(self._discovery_links):
             self._discovery_links[address] = Link(address, login, self._timeout / 4)
         links = [self._discovery_links[address] for address in addresses]
-        replies = await asyncio.gather(*(link.command(*command) for link in links), return_exceptions=True)
-        if answers := [reply for reply in replies if not isinstance(reply, BaseException)]:
+        asked = (asyncio.gather(*(link.command(*one) for one in commands), return_exceptions=True) for link in links)
+        answers, faults = {}, []
+        for link, replies in zip(links, await asyncio.gather(*asked), strict=True):
+            if fault := next((reply for reply in replies if isinstance(reply, BaseException)), None):
+                faults.append((bool(link.refusal) or isinstance(fault, Refusal), fault))
+            else:
+                answers[link.address] = replies
+        if answers:
             return answers
-        if all(link.refusal or isinstance(reply, Refusal) for link, reply in zip(links, replies, strict=True)):
-            raise StoreRefused(f"{b' '.join(command).decode()} failed; check store.url. {replies[0]}")
-        raise StoreUnavailable(str(replies[0]))
-
-
-def _fields(reply: list[Any]) -> dict[bytes, Any]:
-    return dict(zip(reply[::2], reply[1::2], strict=True))
-
-
-class SentinelTopology(Topology):
-    def __init__(self, url: RedisUrl, timeout: float, durability: Durability) -> None:
-        super().__init__(url, timeout, durability)
-        if durability.auto:
-            durability.still_primary = self._still_primary
-
-    async def _views(self) -> list[dict[bytes, bytes]]:
-        command = (b"SENTINEL", b"MASTER", self._url.service.encode())
-        return [_fields(reply) for reply in await self._ask_all(set(self._url.addresses), *command)]
-
-    @staticmethod
-    def _address(view: dict[bytes, bytes]) -> Address:
-        return view[b"ip"].decode(), int(view[b"port"])
-
-    async def _locate(self) -> list[Address]:
-        # During a failover a Sentinel has raised its epoch but still names the old primary here.
-        views = await self._views()
-        newest = max(
-            views, key=lambda view: (int(view[b"config-epoch"]), b"failover_in_progress" not in view[b"flags"])
-        )
-        return [self._address(newest)] * BUCKETS
-
-    async def _still_primary(self, address: Address) -> bool:
-        try:
-            views = await self._views()
-        except StoreUnavailable:
-            return False
-        agreed = all(self._address(view) == address and view[b"flags"] == b"master" for view in views)
-        return agreed and len(views) > len(self._url.addresses) / 2
-
-
-class ClusterTopology(Topology):
-    _SLOTS = tuple(key_slot(b"%02x" % bucket) for bucket in range(BUCKETS))
-    _turn = 0
-
-    async def _locate(self) -> list[Address]:
-        # One node at a time: if it is behind, a MOVED or the next refresh asks another.
-        known = sorted({*self._url.addresses, *(link.address for link in self.links)})
-        trouble = StoreUnavailable("the cluster does not serve all its slots")
-        for _ in known:
-            self._turn = (self._turn + 1) % len(known)
-            asked = known[self._turn]
-            try:
-                (ranges,) = await self._ask_all({asked}, b"CLUSTER", b"SLOTS")
-            except StoreUnavailable as error:
-                trouble = error
-                continue
-            owners = [
-                ((host.decode() if host else asked[0]), port)
-                for slot in self._SLOTS
-                for first, last, (host, port, *_), *_ in ranges
-                if first <= slot <= last
-            ]
-            if len(owners) == BUCKETS:
-                return owners
-        raise trouble
-
-
-TOPOLOGIES = {"standalone": Topology, "sentinel": SentinelTopology, "cluster": ClusterTopology}
+        if all(for_good for for_good, _ in faults):
+            names = ", ".join(b" ".join(command).decode() for command in commands)
+            raise StoreRefused(f"One of {names} failed; check store.url and the user's rights. {faults[0][1]}")
+        raise StoreUnavailable(str(faults[0][1]))

@@ -1,25 +1,25 @@
 """The SQLite file, and the thread that commits batches to it."""
 
 import asyncio
+import contextlib
 import os
+import shutil
 import sqlite3
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from gateway.store.batching import Batcher, StoreCall, fail
-from gateway.store.contract import StoreRefused, StoreUnavailable, Unreadable
+from gateway.store.batching import AGAIN, Batcher, StoreCall, fail
+from gateway.store.contract import StoreRefused, StoreUnavailable
+from gateway.store.rows import Op
 from gateway.store.sqlite.schema import is_busy, prepare
-from gateway.store.sqlite.transaction import NeedsWrite, Transaction
+from gateway.store.sqlite.transaction import Transaction
+from gateway.store.sqlite.writer_lock import WriterLock
 
 # Short, so that replays are read between two tries for the write lock.
 _BUSY_TIMEOUT = 0.02
-
-Op = tuple[Callable[..., Any], tuple[Any, ...]]  # a method of Transaction, and its arguments
-
-_AGAIN = object()
+_MEASURE_EVERY = 1.0
 
 
 class Database(Batcher[Op]):
@@ -30,6 +30,9 @@ class Database(Batcher[Op]):
         self._db: sqlite3.Connection | None = None
         self._committing: asyncio.Task[None] | None = None
         self._locked = False
+        self._writer = WriterLock(path)
+        self._measured_at = 0.0
+        self.fullness: float | None = None
 
     async def open(self) -> None:
         give_up = monotonic() + self.timeout
@@ -52,6 +55,7 @@ class Database(Batcher[Op]):
             await self._committing
         if self._db:
             await asyncio.wrap_future(self._thread.submit(self._db.close))
+        self._writer.close()
         self._thread.shutdown(wait=False)
 
     def _connection(self) -> sqlite3.Connection:
@@ -62,6 +66,7 @@ class Database(Batcher[Op]):
             db = sqlite3.connect(self._path, timeout=_BUSY_TIMEOUT, isolation_level=None)
             try:
                 self._configure(db)
+                self._writer.open()
             except BaseException:
                 db.close()
                 raise
@@ -96,50 +101,50 @@ class Database(Batcher[Op]):
         for call in batch:
             call.sent_at = now
         results = await asyncio.wrap_future(self._thread.submit(self._transact, [call.op for call in batch]))
-        self._locked = any(result is _AGAIN for result in results)
-        again, last_try = [], monotonic() + 5 * _BUSY_TIMEOUT
-        for call, result in zip(batch, results, strict=True):
-            if result is not _AGAIN:
-                call.answer(result)
-                continue
-            call.sent_at = None
-            if call.deadline > last_try:  # a call that ran out in the thread would have to be withdrawn
-                again.append(call)
-        self._queue[:0] = again
+        again = self._answer(zip(batch, results, strict=True))
+        self._locked = bool(again)
+        # A call that ran out in the thread would have to be withdrawn, so one that is nearly out is not tried again.
+        last_try = monotonic() + 5 * _BUSY_TIMEOUT
+        self._queue[: len(again)] = [call for call in again if call.deadline > last_try]
 
     def _why_late(self) -> str:
         return "the database is locked" if self._locked else super()._why_late()
 
     def _transact(self, ops: list[Op]) -> list[Any]:
         db = self._connection()
+        self._measure(db)
+        with self._writer.turn(_BUSY_TIMEOUT) as ours:
+            return self._write_or_read(db, ops) if ours else self._read(db, ops, AGAIN)
+
+    def _write_or_read(self, db: sqlite3.Connection, ops: list[Op]) -> list[Any]:
         try:
             return self._write(db, ops)
         except sqlite3.Error as error:
             if is_busy(error):
-                return self._read(db, ops, _AGAIN)
+                return self._read(db, ops, AGAIN)
             if len(ops) > 1 and error.sqlite_errorcode != sqlite3.SQLITE_CORRUPT:
                 # On a nearly full disk, one large response must not keep a release from landing.
-                return [self._transact([op])[0] for op in ops]
+                return [self._write_or_read(db, [op])[0] for op in ops]
             return self._read(db, ops, StoreUnavailable(str(error)))
 
     def _write(self, db: sqlite3.Connection, ops: list[Op]) -> list[Any]:
         db.execute("BEGIN IMMEDIATE")
         with db:
             transaction = Transaction(db, writable=True)
-            return [_apply(transaction, op, None) for op in ops]
+            return [transaction.apply(op, None) for op in ops]
 
     def _read(self, db: sqlite3.Connection, ops: list[Op], otherwise: object) -> list[Any]:
         """Replays need no write, so they work on a locked file or a full disk."""
         db.execute("BEGIN")
         with db:
             transaction = Transaction(db, writable=False)
-            return [_apply(transaction, op, otherwise) for op in ops]
+            return [transaction.apply(op, otherwise) for op in ops]
 
-
-def _apply(transaction: Transaction, op: Op, otherwise: object) -> Any:
-    try:
-        return op[0](transaction, *op[1])
-    except NeedsWrite:
-        return otherwise
-    except Unreadable as error:
-        return error
+    def _measure(self, db: sqlite3.Connection) -> None:
+        """The share that records take of the room that they could have."""
+        if monotonic() > self._measured_at + _MEASURE_EVERY:
+            self._measured_at = monotonic()
+            with contextlib.suppress(sqlite3.Error, OSError):
+                query = "SELECT * FROM pragma_page_size, pragma_page_count, pragma_freelist_count"
+                size, pages, unused = db.execute(query).fetchone()
+                self.fullness = (pages - unused) * size / (pages * size + shutil.disk_usage(self._path).free)

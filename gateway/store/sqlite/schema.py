@@ -9,8 +9,7 @@ from gateway.store.contract import StoreRefused, StoreUnavailable
 _APPLICATION_ID = int.from_bytes(b"OnGa")
 _VERSION = 2
 
-# `slot` tells the rows of one key apart. It is empty for the first, which nearly always is the only one, so that a
-# new key costs one look-up. Another caller's record has its id there, and a withdrawn claim's mark its token.
+# store/rows.py describes a row.
 _TABLE = """
 CREATE TABLE records (
     key BLOB NOT NULL, slot BLOB NOT NULL, namespace TEXT NOT NULL, version INTEGER NOT NULL,

@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from gateway.core.life import Change, Claim, Ref, State
-from gateway.store.contract import Census, Completion, Found, Record, Store
+from gateway.core.life import Ref, State
+from gateway.store.contract import Census, Record, Vitals
+from gateway.store.rows import Op, RowStore
 from gateway.store.sqlite.database import Database
 from gateway.store.sqlite.transaction import PAGE, Position, Transaction
 
@@ -16,7 +17,7 @@ T = TypeVar("T")
 _SWEEP_PAGES = 200
 
 
-class SqliteStore(Store):
+class SqliteStore(RowStore):
     def __init__(self, path: Path, timeout: float) -> None:
         self._database = Database(path, timeout)
 
@@ -29,29 +30,12 @@ class SqliteStore(Store):
     async def close(self) -> None:
         await self._database.close()
 
-    def claim(self, claim: Claim) -> Awaitable[Found]:
-        return self._run(Transaction.claim, claim, True)
+    def _submit(self, op: Op, large: bool = False) -> Awaitable[Any]:
+        return self._database.submit(op)
 
-    def peek(self, claim: Claim) -> Awaitable[Found]:
-        return self._run(Transaction.claim, claim, False)
-
-    def renew(self, claim: Claim) -> Awaitable[bool]:
-        return self._run(Transaction.change, claim, Change.RENEW)
-
-    def complete(self, claim: Claim, completion: Completion) -> Awaitable[bool]:
-        return self._run(Transaction.change, claim, Change.COMPLETE, completion)
-
-    def release(self, claim: Claim) -> Awaitable[bool]:
-        return self._run(Transaction.change, claim, Change.RELEASE)
-
-    def withdraw(self, claim: Claim) -> Awaitable[bool]:
-        return self._run(Transaction.withdraw, claim)
-
-    def abandon(self, claim: Claim, status: int = 0) -> Awaitable[bool]:
-        return self._run(Transaction.change, claim, Change.ABANDON, None, status)
-
-    async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
-        return await self._run(Transaction.load, ref)
+    @property
+    def fullness(self) -> float | None:
+        return self._database.fullness
 
     async def find(self, namespace: str, key: bytes) -> list[Record]:
         return await self._run(Transaction.find, namespace, key)
@@ -69,11 +53,11 @@ class SqliteStore(Store):
                         running.add(record.ref)
                     yield record
 
-    async def overrule(self, record: Record, completion: Completion | None) -> bool:
-        return await self._run(Transaction.overrule, record, completion)
-
     async def sweep(self, namespace: str) -> Census:
         for _ in range(_SWEEP_PAGES):
             if await self._run(Transaction.drop_expired) < PAGE:
                 break
         return await self._run(Transaction.census, namespace)
+
+    async def vitals(self, namespace: str) -> Vitals:
+        return Vitals()  # an open file can't be swapped for an older one

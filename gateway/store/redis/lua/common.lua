@@ -8,6 +8,7 @@
 --   FIRST:x<token>      the mark of a withdrawn claim
 --   BUCKET:running2     names of RUNNING records, scored by deadline
 --   BUCKET:lapsed       names of LAPSED records, likewise
+--   BUCKET:beat         a counter, in one bucket of each primary
 -- All of them share the hash tag of BUCKET, which is one of 256.
 --
 -- Format 1 kept the set at FIRST:others. A gateway of that format fails on the string, and so answers 503 to a key

@@ -8,6 +8,14 @@ for _, running in ipairs({running_set(2), running_set(1)}) do
   end
 end
 
+-- If the clock has stepped back, the latest deadlines are too far ahead.
+for _, set in ipairs({running_set(2), lapsed_set()}) do
+  for _, name in ipairs(call('ZREVRANGEBYSCORE', set, '+inf', '(' .. now(), 'LIMIT', 0, 32)) do
+    local readable, r = pcall(read, name)
+    if readable and r then is_unknown(r) else call('ZREM', set, name) end
+  end
+end
+
 -- Expired records leave their names behind. The oldest go first; the sample finds shorter unknown_ttls.
 local lapsed = lapsed_set()
 if call('EXISTS', lapsed) == 0 then return {0, 0} end

@@ -41,9 +41,10 @@ local function move(r, phase, deadline)
   return true
 end
 
--- Whoever looks at a record's state starts the grace of a lease that has lapsed.
+-- Whoever looks at a record's state starts the grace of a lease that has lapsed: `lapse` of core/life.py.
 local function is_unknown(r)
-  if r.phase == RUNNING and r.deadline <= now() then
+  if r.phase == COMPLETED then return false end
+  if (r.phase == RUNNING and r.deadline <= now()) or r.deadline > now() + 2 * r.lease then
     move(r, LAPSED, now() + math.floor(r.lease / 2))
   end
   return r.phase == LAPSED and r.deadline <= now()

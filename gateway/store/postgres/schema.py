@@ -1,0 +1,43 @@
+"""The table, and whether a server can keep the promise."""
+
+from asyncpg import Connection
+
+from gateway.store.contract import StoreRefused
+
+TABLE = "oncegate_records"
+# As in store/rows.py, with their types.
+COLUMNS = {
+    "key": "bytea", "slot": "bytea", "version": "int2", "phase": "int2", "id": "bytea", "fingerprint": "bytea",
+    "rule": "bytea", "token": "bytea", "created": "int8", "deadline": "int8", "lease": "int4", "unknown_ttl": "int8",
+    "expires": "int8", "status": "int2", "meta": "bytea",
+}  # fmt: skip
+NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::int8"
+
+# Every key leaves two dead rows, so vacuum early. Responses come compressed, so the server needn't try.
+_CREATE = f"""
+SELECT pg_advisory_xact_lock(hashtext('{TABLE}'), 0);
+CREATE TABLE IF NOT EXISTS {TABLE} (
+    {", ".join(f"{name} {kind}" for name, kind in COLUMNS.items())}, namespace text COLLATE "C", payload bytea,
+    PRIMARY KEY (key, namespace, slot)
+) WITH (autovacuum_vacuum_scale_factor = 0.05, autovacuum_vacuum_cost_limit = 2000,
+    toast.autovacuum_vacuum_scale_factor = 0.05);
+ALTER TABLE {TABLE} ALTER payload SET STORAGE EXTERNAL;
+CREATE INDEX IF NOT EXISTS oncegate_by_expiry ON {TABLE} (expires) WHERE expires IS NOT NULL;
+CREATE INDEX IF NOT EXISTS oncegate_unsettled ON {TABLE} (namespace, phase, deadline, key, slot) WHERE phase < 3;
+CREATE INDEX IF NOT EXISTS oncegate_guard ON {TABLE} (key, substr(fingerprint, 1, 8), rule) WHERE slot != '';
+"""
+
+
+async def prepare(db: Connection, where: str, allow_volatile: bool) -> None:
+    async with db.transaction():  # a pooler may give each transaction another server connection
+        query = f"SELECT pg_is_in_recovery(), current_setting('fsync'), to_regclass('{TABLE}') IS NOT NULL"
+        ((standby, fsync, exists),) = await db.fetch(query)
+        if standby:
+            raise StoreRefused(f"PostgreSQL at {where} is a standby. Name the primary in store.url")
+        if fsync != "on" and not allow_volatile:
+            raise StoreRefused(
+                f"PostgreSQL at {where} has fsync = off, so a power cut can lose keys, whose requests would then run "
+                "twice. Turn it on or, to accept the risk, set store.allow_volatile or pass --allow-volatile-store."
+            )
+        if not exists:
+            await db.execute(_CREATE)
