@@ -5,7 +5,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY gateway gateway
 RUN python3 -m venv /opt/oncegate \
- && /opt/oncegate/bin/pip install --no-cache-dir --constraint constraints.txt '.[postgres]' \
+ && /opt/oncegate/bin/pip install --no-cache-dir --constraint constraints.txt '.[otel,postgres]' \
  && /opt/oncegate/bin/pip uninstall --yes pip
 
 FROM ${BASE}

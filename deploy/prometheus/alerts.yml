@@ -95,6 +95,16 @@ groups:
           summary: Over 5% of a route's requests get no answer from its upstream
           runbook: docs/runbook.md#oncegateupstreamfailing
 
+      - alert: OncegateUpstreamErrors
+        expr: |
+          sum by (job, route) (rate(oncegate_responses_total{class="5xx"}[5m]))
+            / sum by (job, route) (rate(oncegate_responses_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The upstream answers over 5% of a route's requests with a 5xx
+          runbook: docs/runbook.md#oncegateupstreamerrors
+
       - alert: OncegateSlow
         expr: histogram_quantile(0.99, sum by (job, le) (rate(oncegate_overhead_seconds_bucket[5m]))) > 0.25
         for: 15m

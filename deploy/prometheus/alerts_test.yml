@@ -203,3 +203,18 @@ tests:
             exp_annotations:
               summary: The store has lost keys, whose retries will run again
               runbook: docs/runbook.md#oncegatestorelostkeys
+
+  - name: a few 5xx, then half
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_responses_total{job="oncegate",route="pay",class="2xx"}', values: 0+100x40}
+      - {series: 'oncegate_responses_total{job="oncegate",route="pay",class="5xx"}', values: 0+1x19 100+100x20}
+    alert_rule_test:
+      - {alertname: OncegateUpstreamErrors, eval_time: 19m, exp_alerts: []}
+      - alertname: OncegateUpstreamErrors
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: oncegate, route: pay, severity: warning}
+            exp_annotations:
+              summary: The upstream answers over 5% of a route's requests with a 5xx
+              runbook: docs/runbook.md#oncegateupstreamerrors

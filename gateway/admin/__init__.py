@@ -1,1 +1,1 @@
-"""What operators use: health, metrics, keys and the status page."""
+"""What operators use: health, metrics, keys and the console."""

@@ -1,4 +1,4 @@
-"""The admin port: health, metrics, the status page and, behind the token, keys and reload."""
+"""The admin port: health, metrics, the console and, behind the token, keys and reload."""
 
 import asyncio
 import hmac
@@ -13,8 +13,11 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from gateway import __version__
+from gateway.admin import advice
 from gateway.admin.keys import key_routes
-from gateway.admin.records import Declined, KeyAdmin
+from gateway.admin.records import KeyAdmin
+from gateway.admin.troubles import Recent, troubles
+from gateway.admin.views import Declined, View
 from gateway.config.document import ConfigError
 from gateway.store.contract import StoreUnavailable
 from gateway.telemetry.exposition import Health, Report
@@ -23,7 +26,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 _PAGE = {
     "/": ("index.html", "text/html"),
-    "/status.js": ("status.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("dom", "status", "keys", "settle")},
     "/status.css": ("status.css", "text/css"),
 }
 _PAGE_HEADERS = {
@@ -36,6 +39,7 @@ _DECLINED = {"not_found": 404, "ambiguous": 409, "conflict": 409, "invalid": 400
 
 class Running(Protocol):
     health: Health
+    recent: Recent
 
     async def report(self) -> Report: ...
     async def reload(self) -> list[str]: ...
@@ -56,23 +60,10 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None) -> Starlette
         return Response(await asyncio.to_thread(report.render), media_type="text/plain; version=0.0.4")
 
     async def status(_: Request) -> Response:
-        report = await gateway.report()
-        counts = report.metrics
-        routes = [
-            {"name": name, "outcomes": {o: n for o, n in route.outcomes.items() if n}, "overhead": route.overhead.total}
-            for name, route in counts.routes.items()
-        ]
-        gauges = {"in_flight": counts.in_flight, "waiting": counts.waiting, "pending_writes": counts.pending_writes}
-        return JSONResponse(
-            {
-                "version": __version__,
-                **asdict(report.health),
-                "store_up": report.store_up,
-                "stuck_keys": report.health.stuck,
-                **gauges,
-                "routes": routes,
-            }
-        )
+        return JSONResponse(_status(await gateway.report(), gateway.recent))
+
+    async def report(_: Request) -> Response:
+        return JSONResponse(advice.report((await gateway.report()).metrics))
 
     async def reload(_: Request) -> Response:
         try:
@@ -83,11 +74,38 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None) -> Starlette
     private = [*key_routes(keys), Route("/reload", reload, methods=["POST"])]
     return Starlette(
         routes=[
-            *(Route(f"/{endpoint.__name__}", endpoint) for endpoint in (healthz, readyz, metrics, status)),
+            *(Route(f"/{endpoint.__name__}", endpoint) for endpoint in (healthz, readyz, metrics, status, report)),
             *(Route(path, _static(*file)) for path, file in _PAGE.items()),
             *(Route(route.path, _guarded(route.endpoint, token), methods=route.methods) for route in private),
         ]
     )
+
+
+def _status(report: Report, recent: Recent) -> View:
+    """A figure that isn't known is null."""
+    health, metrics, lately = report.health, report.metrics, recent.counts()
+    routes = [
+        {
+            "name": name,
+            "outcomes": {outcome: count for outcome, count in route.outcomes.items() if count},
+            "recent": lately.get(name, {}),
+            "overhead": route.overhead.total,
+        }
+        for name, route in metrics.routes.items()
+    ]
+    counted = {"unknown_keys": health.unknown_keys, "stuck_keys": health.stuck, "oldest_unknown": health.oldest_unknown}
+    heard = {"in_flight": metrics.in_flight, "waiting": metrics.waiting, "pending_writes": metrics.pending_writes}
+    return {
+        "version": __version__,
+        **asdict(health),
+        "reload_ok": not health.reload_error,
+        "store_up": report.store_up,
+        **(counted if health.counted else dict.fromkeys(counted)),
+        **(dict.fromkeys(heard) if health.workers_silent else heard),
+        "troubles": [trouble._asdict() for trouble in troubles(report, recent)],
+        "routes": routes,
+        "observed": advice.report(metrics),
+    }
 
 
 def _static(name: str, media_type: str) -> Endpoint:

@@ -1,18 +1,23 @@
 """The key commands over HTTP."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, get_args
 
 import msgspec
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from gateway.admin.records import MAX_RESOLUTION, Declined, KeyAdmin, View, resolution
+from gateway.admin import bulk
+from gateway.admin.filters import Filter, parse_filter
+from gateway.admin.records import MAX_RESOLUTION, Action, Audit, KeyAdmin, resolution
+from gateway.admin.views import Declined, View, view
 from gateway.core.life import State
-from gateway.core.settling import Described
+from gateway.core.settling import Described, Given
+from gateway.store.contract import StoreUnavailable
 from gateway.telemetry.log import event
 
 
@@ -26,11 +31,16 @@ register_url_convertor("key", _AnyKey())
 class _Query(msgspec.Struct, forbid_unknown_fields=True):
     key: str | None = None  # for keys that can't stand in a path, such as ".."
     id: str | None = None
+    revision: str | None = None
     state: State | None = None
-    status: int | None = None
+    status: str | None = None
     route: str | None = None
+    since: str | None = None
     label: str | None = None  # it may be repeated
+    caller: str | None = None
+    after: str | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 100
+    confirm: int | None = None
 
 
 class _Answer(Described, forbid_unknown_fields=True):
@@ -38,50 +48,74 @@ class _Answer(Described, forbid_unknown_fields=True):
 
 
 def key_routes(keys: KeyAdmin) -> list[Route]:
-    async def read(request: Request) -> JSONResponse:
+    async def read(request: Request) -> Response:
         query = _query(request)
         if (key := request.path_params.get("key", query.key)) is not None:
             return JSONResponse({"records": await keys.show(key, query.id)})
+        wanted = _filter(request)
+        if query.after or wanted.state in (State.UNKNOWN, State.IN_FLIGHT):
+            page = await keys.page(wanted, after=query.after or "start", limit=query.limit)
+            paging = {"more": bool(page.following), "next": page.following, "total": page.total}
+            return JSONResponse({"records": list(map(view, page.records)), **paging})
         records: list[View] = []
-        labels = request.query_params.getlist("label")
-        search = keys.search(query.state, status=query.status, route=query.route, labels=labels)
-        async with contextlib.aclosing(search) as found:
+        async with contextlib.aclosing(keys.search(wanted)) as found:
             async for record in found:
                 if len(records) == query.limit:
                     return JSONResponse({"records": records, "more": True})
-                records.append(record)
+                records.append(view(record))
         return JSONResponse({"records": records, "more": False})
 
-    async def release(request: Request) -> JSONResponse:
-        record = await keys.pick(request.path_params["key"], _query(request).id, resolving=False)
-        return JSONResponse(await keys.change(record, None, _auditor(request)))
+    async def change_one(action: Action, request: Request) -> Response:
+        query, response = _query(request), await _response(request) if action == "resolve" else None
+        key = query.key or request.path_params["key"]
+        record = await keys.pick(action, key, record_id=query.id, seen=query.revision)
+        result = await keys.change(action, record, response=response, audit=_auditor(request))
+        if action == "erase":
+            await keys.scrub()
+        return JSONResponse(result)
 
-    async def resolve(request: Request) -> JSONResponse:
-        try:
-            status, headers, body = msgspec.json.decode(await _body(request), type=_Answer).response()
-        except (msgspec.DecodeError, ValueError) as error:
-            raise Declined(
-                "invalid", f'Send {{"status": 201, "headers": ["Name: value"], "body": "..."}}: {error}'
-            ) from None
-        response = resolution(status, headers, body or b"")
-        record = await keys.pick(request.path_params["key"], _query(request).id, resolving=True)
-        return JSONResponse(await keys.change(record, response, _auditor(request)))
+    async def change_many(action: Action, request: Request) -> Response:
+        query, wanted, lines = _query(request), _filter(request), await _body(request, bulk.MAX_LINES_SIZE)
+        if query.key or query.id or (wanted != Filter() and (lines or action == "resolve")):
+            raise Declined("invalid", "Send either filters or JSON lines; to resolve, send lines")
+        by_lines = lines or action == "resolve"
+        plan = await (
+            bulk.plan_from_lines(keys, action, lines) if by_lines else bulk.plan_by_filter(keys, action, wanted)
+        )
+        if query.confirm is None:
+            return JSONResponse({"count": len(plan.changes), "completed": plan.completed, "skipped": plan.skipped})
+        if query.confirm != len(plan.changes):
+            raise Declined("conflict", f"That would change {len(plan.changes)} records, and not {query.confirm}")
+        return StreamingResponse(_progress(keys, plan, _auditor(request)), media_type="application/jsonl")
 
-    async def marks(_: Request) -> JSONResponse:
+    async def marks(_: Request) -> Response:
         return JSONResponse({"marks": await keys.marks()})
 
-    async def clear(request: Request) -> JSONResponse:
+    async def clear(request: Request) -> Response:
         await keys.clear_mark(_query(request).route or "", _auditor(request))
         return JSONResponse({"cleared": True})
 
+    actions = get_args(Action)
     return [
         Route("/fence", marks),
         Route("/fence/clear", clear, methods=["POST"]),
         Route("/keys", read),
         Route("/keys/{key:key}", read),
-        Route("/keys/{key:key}/release", release, methods=["POST"]),
-        Route("/keys/{key:key}/resolve", resolve, methods=["POST"]),
+        *(Route(f"/keys/{{key:key}}/{name}", partial(change_one, name), methods=["POST"]) for name in actions),
+        *(Route(f"/bulk/{name}", partial(change_many, name), methods=["POST"]) for name in actions),
     ]
+
+
+async def _progress(keys: KeyAdmin, plan: bulk.Plan, audit: Audit) -> AsyncIterator[bytes]:
+    changed, ending = 0, dict[str, object](done=True)
+    try:
+        async for changed in bulk.carry_out(keys, plan, audit):
+            yield msgspec.json.encode({"changed": changed, "count": len(plan.changes)}) + b"\n"
+    except StoreUnavailable as error:
+        ending = {"done": False, "error": "store_unavailable", "detail": str(error)}
+    yield (
+        msgspec.json.encode({"changed": changed, "count": len(plan.changes), "skipped": plan.skipped, **ending}) + b"\n"
+    )
 
 
 def _query(request: Request) -> _Query:
@@ -91,15 +125,32 @@ def _query(request: Request) -> _Query:
         raise Declined("invalid", f"The query is not valid: {error}") from None
 
 
-async def _body(request: Request) -> bytearray:
+def _filter(request: Request) -> Filter:
+    query, labels = _query(request), request.query_params.getlist("label")
+    return parse_filter(
+        state=query.state, route=query.route, status=query.status, since=query.since, labels=labels, caller=query.caller
+    )
+
+
+async def _response(request: Request) -> Given:
+    try:
+        data = await _body(request, 2 * MAX_RESOLUTION)  # with room for base64 and escapes
+        status, headers, body = msgspec.json.decode(data, type=_Answer).response()
+    except ValueError as error:
+        shape = '{"status": 201, "headers": ["Name: value"], "body": "..."}'
+        raise Declined("invalid", f"Send {shape}: {error}") from None
+    return resolution(status, headers, body or b"")
+
+
+async def _body(request: Request, limit: int) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > 2 * MAX_RESOLUTION:  # room for base64 and escapes
-            raise Declined("invalid", f"The body may have at most {MAX_RESOLUTION:,} bytes")
-    return body
+        if len(body) > limit:
+            raise Declined("invalid", f"This request's body may have at most {limit:,} bytes")
+    return bytes(body)
 
 
-def _auditor(request: Request) -> Callable[[str, View], None]:
+def _auditor(request: Request) -> Audit:
     by = f"admin port, from {request.client.host if request.client else 'nowhere'}"
     return lambda message, fields: event("audit", message, by=by, **fields)

@@ -1,36 +1,35 @@
 """What an operator can do with a key. The commands and the admin port both come here."""
 
 import asyncio
-import base64
+import re
 from collections.abc import AsyncGenerator, Callable
-from typing import Any
+from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
+from gateway.admin.filters import Filter
+from gateway.admin.views import UNREADABLE, Declined, View, meta_of, response_view, revision, view
 from gateway.config.schema import StoreSettings
 from gateway.core.digest import key_digest
 from gateway.core.headers import Headers
+from gateway.core.keys import header_key
 from gateway.core.life import State
-from gateway.core.settling import SETTLED_BY, Given, given
+from gateway.core.settling import Given, given
 from gateway.engine.settling.marks import Marks
 from gateway.engine.settling.settler import completion_for
 from gateway.store.contract import Record, Store, Unreadable
-from gateway.store.encoding import Meta, Response, Sealer, decode_meta
-from gateway.telemetry.log import timestamp
-
-View = dict[str, Any]
+from gateway.store.encoding import Response, Sealer, encode
 
 MAX_RESOLUTION = 8 * 1024 * 1024
 
+Action = Literal["release", "resolve", "erase"]
+Audit = Callable[[str, View], None]
 
-class Declined(Exception):
-    """Nothing was changed. `code` is not_found, ambiguous, conflict or invalid."""
 
-    def __init__(self, code: str, message: str, records: list[Record] | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-        self.records = [view(record) for record in records or ()]
-
-    def document(self) -> View:
-        return {"error": self.code, "detail": str(self), "records": self.records}
+class Page(NamedTuple):
+    records: list[Record]
+    total: int
+    following: str | None  # what to give as `after` for the next page
 
 
 class KeyAdmin:
@@ -40,80 +39,83 @@ class KeyAdmin:
         self._sealer = Sealer(settings.encryption_keys)
         self._marks = Marks(store, settings.namespace)
 
-    async def search(
-        self, state: State | None, *, status: int | None, route: str | None, labels: list[str]
-    ) -> AsyncGenerator[View, None]:
-        if not all("=" in label for label in labels):
-            raise Declined("invalid", "Write a label as name=value")
-        pairs = {label.partition("=")[::2] for label in labels}
-
-        def wanted(record: Record) -> bool:
-            return (
-                state in (None, record.state)
-                and status in (None, record.status)
-                and (route is None or _meta(record).route == route)
-                and (not pairs or pairs <= _meta(record).labels.items())
-            )
-
+    async def search(self, wanted: Filter) -> AsyncGenerator[Record, None]:
+        """In no order."""
         lapsed = []
-        async for record in self._store.scan(self._namespace, state):
+        async for record in self._store.scan(self._namespace, wanted.state):
             if record.grace:
                 lapsed.append(record)
-            elif wanted(record):
-                yield view(record)
+            elif wanted.matches(record):
+                yield record
         for record in await self._after_grace(lapsed):
-            if wanted(record):
-                yield view(record)
+            if wanted.matches(record):
+                yield record
+
+    async def page(self, wanted: Filter, *, after: str, limit: int) -> Page:
+        """Oldest first. Each page looks at every record in the state, and keeps only its own."""
+        if not re.fullmatch(r"start|[0-9]{15}-[0-9a-f]{48}", after):
+            raise Declined("invalid", "`after` is the word start, or what the page before has given")
+        total, kept = 0, list[Record]()
+        async for record in self.search(wanted):
+            total += 1
+            if after == "start" or _place(record) > after:
+                kept.append(record)
+                if len(kept) > 2 * limit + 1:
+                    kept = sorted(kept, key=_place)[: limit + 1]
+        kept.sort(key=_place)
+        return Page(kept[:limit], total, _place(kept[limit - 1]) if len(kept) > limit else None)
 
     async def show(self, key: str, record_id: str | None) -> list[View]:
         """The stored response comes too, if one record is meant."""
         records = await self._find(key, record_id)
         views = [view(record) for record in records]
-        if (
-            len(records) == 1
-            and records[0].state is State.COMPLETED
-            and (found := await self._store.load(records[0].ref))
-        ):
+        only = records[0] if len(records) == 1 and records[0].state is State.COMPLETED else None
+        if only and (found := await self._store.load(only.ref)):
             try:
-                views[0]["response"] = _response_view(self._sealer.open(found[1], found[0].ref, found[0].fingerprint))
+                views[0]["response"] = response_view(self._sealer.open(found[1], only.ref, found[0].fingerprint))
             except Unreadable as error:
                 views[0]["response_error"] = str(error)
         return views
 
-    async def pick(self, key: str, record_id: str | None, resolving: bool) -> Record:
-        """The one record that a change would apply to."""
+    async def pick(self, action: Action, key: str, *, record_id: str | None, seen: str | None = None) -> Record:
+        """The one record that a change would apply to. `seen` is the revision that the decision was about."""
         record, *others = await self._find(key, record_id)
         if others:
             message = f"{len(others) + 1} records have this key, for different callers or paths. Pick one by its id"
             raise Declined("ambiguous", message, [record, *others])
-        if record.state is State.IN_FLIGHT:
-            raise Declined("conflict", "The key is in flight: its owner is alive, and still renews its lease", [record])
-        if resolving and _meta(record) is _UNREADABLE:
-            raise Declined("conflict", "The record is damaged, or from a newer Oncegate. It can only be released")
-        if resolving and record.state is State.COMPLETED:
-            raise Declined(
-                "conflict", "The key has a stored response already. Only an unknown key can be resolved", [record]
-            )
+        if seen not in (None, revision(record)):
+            raise Declined("conflict", "The record has changed since it was listed. Look again", [record])
+        if obstacle := obstacle_to(action, record):
+            raise Declined("conflict", obstacle, [record])
         return record
 
-    async def change(self, record: Record, response: Given | None, audit: Callable[[str, View], None]) -> View:
-        """Resolves the record with `response`, or releases it. Either way its old owner's token stops working."""
-        completion = response and completion_for(record, response, by="operator", sealer=self._sealer)
-        if not await self._store.overrule(record, completion):
+    async def change(self, action: Action, record: Record, *, response: Given | None, audit: Audit) -> View:
+        """After a release or a resolution, the old owner's token stops working. Call `scrub` after erasing."""
+        if action == "erase":
+            meta = encode(replace(meta_of(record), labels={}, erased=True))
+            nothing = self._sealer.seal(Response(record.status, [], None), record.ref, record.fingerprint)
+            done = await self._store.erase(record, meta, nothing if record.state is State.COMPLETED else b"")
+        else:
+            completion = response and completion_for(record, response, by="operator", sealer=self._sealer)
+            done = await self._store.overrule(record, completion)
+        if not done:
             raise Declined("conflict", "The record has changed just now; its owner may have turned up. Look again")
         before = view(record)
         result = {
-            "action": "resolve" if response else "release", "key": before["key"], "id": before["id"],
-            "route": before["route"], "was": before["state"], "status": response.status if response else None,
+            "action": action, "key": before["key"], "id": before["id"], "route": before["route"],
+            "was": before["state"], "status": response.status if response else None,
         }  # fmt: skip
-        audit(f"An operator {result['action']}d a key", result)
+        audit(f"An operator {action}d a key", result)
         return result
+
+    async def scrub(self) -> None:
+        await self._store.scrub()
 
     async def marks(self) -> list[View]:
         views = map(view, (await self._marks.find()).values())
         return [{name: one[name] for name in ("route", "since", "method", "path", "request_id")} for one in views]
 
-    async def clear_mark(self, route: str, audit: Callable[[str, View], None]) -> None:
+    async def clear_mark(self, route: str, audit: Audit) -> None:
         mark = (await self._marks.find()).get(route)
         if mark is None:
             raise Declined("not_found", "No route of this name is marked")
@@ -122,22 +124,33 @@ class KeyAdmin:
         audit("An operator cleared a route's mark", {"action": "clear", "route": route})
 
     async def _find(self, key: str, record_id: str | None) -> list[Record]:
-        records = await self._store.find(self._namespace, key_digest(key))
-        records = [record for record in records if record_id in (None, record.ref.id.hex())]
-        records = [*(r for r in records if not r.grace), *await self._after_grace([r for r in records if r.grace])]
-        if not records:
-            raise Declined(
-                "not_found",
-                f"No record has this key{' and id' if record_id else ''} in the namespace {self._namespace!r}. "
-                "Its request never came, was released (it did not run), was not protected, or has expired",
-            )
-        return sorted(records, key=lambda record: record.created)
+        for spelling in _spellings(key):
+            found = await self._store.find(self._namespace, key_digest(spelling))
+            found = [record for record in found if record_id in (None, record.ref.id.hex())]
+            found = [*(r for r in found if not r.grace), *await self._after_grace([r for r in found if r.grace])]
+            if found:
+                return sorted(found, key=lambda record: record.created)
+        raise Declined(
+            "not_found",
+            f"No record has this key{' and id' if record_id else ''} in the namespace {self._namespace!r}. That "
+            "doesn't prove that it never ran: it may have expired, been released, or come on an unprotected route",
+        )
 
     async def _after_grace(self, lapsed: list[Record]) -> list[Record]:
         """An owner whose lease has lapsed gets its half lease to turn up, before anyone is told that it has gone."""
         if lapsed:
             await asyncio.sleep(max(record.grace for record in lapsed) / 1000 + 0.01)
         return [found[0] for record in lapsed if (found := await self._store.load(record.ref))]
+
+
+def obstacle_to(action: Action, record: Record) -> str | None:
+    if record.state is State.IN_FLIGHT:
+        return "The key is in flight: its owner is alive, and still renews its lease"
+    if action != "release" and meta_of(record) is UNREADABLE:
+        return "The record is damaged, or from a newer Oncegate. It can only be released"
+    if action == "resolve" and record.state is State.COMPLETED:
+        return "The key has a stored response already. Only an unknown key can be resolved"
+    return None
 
 
 def resolution(status: int, headers: Headers, body: bytes) -> Given:
@@ -149,44 +162,10 @@ def resolution(status: int, headers: Headers, body: bytes) -> Given:
         raise Declined("invalid", str(error)) from None
 
 
-_UNREADABLE = Meta(key="(unreadable)", route="", method="", path="", request_id="", ttl=0)
+def _place(record: Record) -> str:
+    return f"{int(record.created):015}-{record.ref.key[:8].hex()}{record.ref.id.hex()}"
 
 
-def _meta(record: Record) -> Meta:
-    try:
-        return decode_meta(record.meta)
-    except Unreadable:
-        return _UNREADABLE
-
-
-def view(record: Record) -> View:
-    meta = _meta(record)
-    return {
-        "key": meta.key,
-        "id": record.ref.id.hex(),
-        "state": "unreadable" if meta is _UNREADABLE else record.state.value,
-        "status": record.status or None,
-        "original_status": record.status or None if record.state is State.UNKNOWN else None,
-        "route": meta.route,
-        "method": meta.method,
-        "path": meta.path,
-        "request_id": meta.request_id,
-        "created": timestamp(int(record.created)),
-        "since": timestamp(int(record.created if record.state is State.IN_FLIGHT else record.since)),
-        "expires": timestamp(int(record.expires)) if record.expires else None,
-        "resolved_by_operator": SETTLED_BY.get(record.token) == "operator",
-        "settled_by": SETTLED_BY.get(record.token),
-        "attempt": record.token.hex() if meta.fenced and record.token not in SETTLED_BY else None,
-        "labels": meta.labels,
-    }
-
-
-def _response_view(response: Response) -> View:
-    headers = [[name.decode("latin-1"), value.decode("latin-1")] for name, value in response.headers]
-    shown: View = {"status": response.status, "headers": headers, "stored": response.body is not None}
-    if response.body is not None:
-        try:
-            shown["body"] = response.body.decode()
-        except UnicodeError:
-            shown["body_base64"] = base64.b64encode(response.body).decode()
-    return shown
+def _spellings(key: str) -> list[str]:
+    """As it was given; then without pasted spaces; then as the gateway reads it from a header."""
+    return list(dict.fromkeys([key, key.strip(), header_key(key.strip().encode(errors="replace"))]))

@@ -18,11 +18,12 @@ Listen = Annotated[
 ]
 AdminListen = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="Health, metrics and status page.", show_default="127.0.0.1:8081"),
+    typer.Option(metavar="HOST:PORT", help="Health, metrics and console.", show_default="127.0.0.1:8081"),
 ]
 Store = Annotated[
     str | None, typer.Option(metavar="URL", help="Where records are kept.", show_default="sqlite:///oncegate.db")
 ]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 HeaderLines = Annotated[
     list[str] | None, typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="May be repeated.")
 ]

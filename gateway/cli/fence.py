@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from gateway.admin.records import KeyAdmin
-from gateway.cli.common import Config, Store, print_pairs
-from gateway.cli.keys import Json, Namespace, Yes, audit, confirm, with_store
+from gateway.cli.common import Config, Json, Store, print_pairs
+from gateway.cli.session import Namespace, Yes, audit, confirm, with_store
 from gateway.core.text import printable
 
 app = typer.Typer(

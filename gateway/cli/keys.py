@@ -1,51 +1,50 @@
 """`oncegate keys`: works straight on the store, with or without a running gateway."""
 
-import asyncio
 import json
-import os
-import pwd
-import socket
 import sys
-import syslog
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
-from pathlib import Path
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Annotated
 
 import typer
 
-from gateway.admin.records import MAX_RESOLUTION, Declined, KeyAdmin, View, resolution, view
-from gateway.cli.common import Config, HeaderLines, Store, fail, headers_from, read_file
+from gateway.admin.filters import Filter, parse_filter
+from gateway.admin.records import MAX_RESOLUTION, Action, KeyAdmin, resolution
+from gateway.admin.views import view
+from gateway.cli import changes
+from gateway.cli.common import Config, HeaderLines, Json, Store, fail, headers_from, read_file
 from gateway.cli.records import LIST_HEAD, print_line, print_record
-from gateway.config.loading import Sources
+from gateway.cli.session import Namespace, Yes, with_store
 from gateway.core.life import State
-from gateway.core.settling import Given
-from gateway.core.text import printable
-from gateway.store.contract import StoreUnavailable
-from gateway.store.opening import make_store
-from gateway.telemetry.log import now
+from gateway.store.contract import Record
 
-app = typer.Typer(help="Find a key, see whether its request ran, and settle it.", no_args_is_help=True)
+app = typer.Typer(help="Find keys, see whether their requests ran, and settle them.", no_args_is_help=True)
 
-Key = Annotated[
-    str, typer.Argument(metavar="KEY", help="As the client sent it. Put -- before one that starts with a dash.")
-]
-Namespace = Annotated[str | None, typer.Option(metavar="NAME", help="The gateway's store.namespace.")]
+_KEY = typer.Argument(metavar="KEY", help="As the client sent it. Put -- before one that starts with a dash.")
 Id = Annotated[str | None, typer.Option("--id", metavar="ID", help="Picks one of several records with this key.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
+From = Annotated[str | None, typer.Option("--from", metavar="FILE", help="Many keys, as JSON lines; - for stdin.")]
+InState = Annotated[State | None, typer.Option(case_sensitive=False, help="Only records in this state.")]
+Status = Annotated[str | None, typer.Option(metavar="N", help="Only those answered with this, such as 502 or 5xx.")]
+Route = Annotated[str | None, typer.Option(metavar="NAME", help="Only this route's.")]
+Since = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Only those first seen since 15m, or 2026-12-31T15:04.")
+]
+Label = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only those with this label.")]
+Caller = Annotated[str | None, typer.Option(metavar="ID", help="Only this caller's, as `show` names it.")]
 
 
 @app.command("list")
 def list_keys(
-    state: Annotated[State | None, typer.Option(case_sensitive=False, help="Only records in this state.")] = None,
-    status: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Only responses with this status, or unknown keys that were answered with it."),
-    ] = None,
-    route: Annotated[str | None, typer.Option(metavar="NAME", help="Only this route's records.")] = None,
-    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only records with this label.")] = None,
+    state: InState = None,
+    status: Status = None,
+    route: Route = None,
+    since: Since = None,
+    label: Label = None,
+    caller: Caller = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many.")] = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="PLACE", help="Page through them, oldest first, from `start`.")
+    ] = None,
     config: Config = None,
     store: Store = None,
     namespace: Namespace = None,
@@ -53,18 +52,26 @@ def list_keys(
 ) -> None:
     """List records."""
 
+    async def paged(keys: KeyAdmin, wanted: Filter) -> AsyncGenerator[Record, None]:
+        page = await keys.page(wanted, after=after or "start", limit=limit or sys.maxsize)
+        for record in page.records:
+            yield record
+        if page.following:
+            print(f"{page.total:,} records match. For the next page, add --after {page.following}", file=sys.stderr)
+
     async def work(keys: KeyAdmin) -> None:
-        count = 0
-        async with aclosing(keys.search(state, status=status, route=route, labels=label or [])) as records:
+        wanted = parse_filter(state=state, route=route, status=status, since=since, labels=label or [], caller=caller)
+        count, in_order = 0, after or state in (State.UNKNOWN, State.IN_FLIGHT)
+        async with aclosing(paged(keys, wanted) if in_order else keys.search(wanted)) as records:
             async for record in records:
                 if as_json:
-                    print(",\n" if count else "[\n", json.dumps(record), end="")
+                    print(",\n" if count else "[\n", json.dumps(view(record)), end="")
                 else:
                     if not count:
                         print(LIST_HEAD)
-                    print_line(record)
+                    print_line(view(record))
                 count += 1
-                if count == limit:
+                if count == limit and not in_order:
                     break
         if as_json:
             print("\n]" if count else "[]")
@@ -76,7 +83,7 @@ def list_keys(
 
 @app.command()
 def show(
-    key: Key,
+    key: Annotated[str, _KEY],
     record_id: Id = None,
     config: Config = None,
     store: Store = None,
@@ -98,127 +105,66 @@ def show(
     with_store(config, store, namespace, work=work, as_json=as_json)
 
 
-@app.command()
-def release(
-    key: Key,
-    record_id: Id = None,
-    yes: Yes = False,
-    config: Config = None,
-    store: Store = None,
-    namespace: Namespace = None,
-    as_json: Json = False,
-) -> None:
-    """Forget a key, so that its next request runs. For a request that did not take effect."""
-    with_store(
-        config,
-        store,
-        namespace,
-        work=lambda keys: _change(keys, key, record_id, response=None, yes=yes, as_json=as_json),
-        as_json=as_json,
-    )
+def _add_command(action: Action, summary: str) -> None:
+    @app.command(action, help=f"{summary} Name one key, or many by filters or --from.")
+    def command(
+        key: Annotated[str | None, _KEY] = None,
+        record_id: Id = None,
+        lines: From = None,
+        state: InState = None,
+        status: Status = None,
+        route: Route = None,
+        since: Since = None,
+        label: Label = None,
+        caller: Caller = None,
+        yes: Yes = False,
+        config: Config = None,
+        store: Store = None,
+        namespace: Namespace = None,
+        as_json: Json = False,
+    ) -> None:
+        async def work(keys: KeyAdmin) -> None:
+            labels, manner = label or [], changes.Manner(yes, as_json)
+            wanted = parse_filter(state=state, route=route, status=status, since=since, labels=labels, caller=caller)
+            if (key is not None) + (lines is not None) + (wanted != Filter()) != 1 or (record_id and key is None):
+                fail("give exactly one of a key, --from and filters such as --state", 2)
+            if key is not None:
+                await changes.one(keys, action, key, record_id=record_id, response=None, manner=manner)
+            else:
+                await changes.many(keys, action, wanted if lines is None else lines, manner=manner)
+
+        with_store(config, store, namespace, work=work, as_json=as_json)
+
+
+_add_command("release", "Forget keys whose requests did not take effect, so that their next requests run.")
+_add_command("erase", "Remove stored responses and labels. The keys stay used.")
 
 
 @app.command()
 def resolve(
-    key: Key,
-    status: Annotated[int, typer.Option(metavar="N", help="The response's status.")],
+    key: Annotated[str | None, _KEY] = None,
+    status: Annotated[int | None, typer.Option(metavar="N", help="The response's status.")] = None,
     body: Annotated[str | None, typer.Option(metavar="FILE", help="Its body; - for standard input.")] = None,
     header: HeaderLines = None,
     record_id: Id = None,
+    lines: From = None,
     yes: Yes = False,
     config: Config = None,
     store: Store = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
-    """Give an unknown key the response that its retries will get. For a request that did take effect."""
+    """Give unknown keys whose requests did take effect the responses that their retries will get."""
+    if (key is None or status is None) if lines is None else any((key, status, body, header, record_id)):
+        fail("give either a key with --status, or --from alone", 2)
     headers, content = headers_from(header), read_file(body, MAX_RESOLUTION) if body else b""
 
     async def work(keys: KeyAdmin) -> None:
-        await _change(keys, key, record_id, response=resolution(status, headers, content), yes=yes, as_json=as_json)
+        manner = changes.Manner(yes, as_json)
+        if lines is not None:
+            await changes.many(keys, "resolve", lines, manner=manner)
+        else:
+            response = resolution(status or 0, headers, content)
+            await changes.one(keys, "resolve", key or "", record_id=record_id, response=response, manner=manner)
 
     with_store(config, store, namespace, work=work, as_json=as_json)
-
-
-async def _change(
-    keys: KeyAdmin, key: str, record_id: str | None, *, response: Given | None, yes: bool, as_json: bool
-) -> None:
-    record = await keys.pick(key, record_id, resolving=response is not None)
-    if not yes:
-        print_record(view(record), sys.stderr)
-        if response:
-            confirm(f"Answer every retry with {response.status} and {len(response.body or b''):,} bytes?")
-        else:
-            confirm(
-                f"Release it? Its next request will run{' a second time' if record.state is State.COMPLETED else ''}."
-            )
-    result = await keys.change(record, response, audit)
-    if as_json:
-        print(json.dumps(result, indent=2))
-    else:
-        print(
-            printable(
-                f"Resolved {key}: retries get {response.status}." if response else f"Released {key}: a retry will run."
-            )
-        )
-
-
-def confirm(question: str) -> None:
-    print(question, "[y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        fail("nothing was changed. To go ahead without the question, pass --yes")
-
-
-def audit(message: str, fields: View) -> None:
-    user = os.environ.get("SUDO_USER") or str(os.getuid())
-    with suppress(KeyError, ValueError):  # a container's user may have no name
-        user = pwd.getpwuid(int(user)).pw_name
-    entry = {
-        "time": now(),
-        "level": "info",
-        "event": "audit",
-        "message": message,
-        "by": f"{user}@{socket.gethostname()}",
-    }
-    line = json.dumps(entry | fields)
-    print(line, file=sys.stderr)
-    syslog.openlog("oncegate", facility=syslog.LOG_AUTH)  # a terminal is soon closed
-    syslog.syslog(syslog.LOG_NOTICE, line)
-
-
-def with_store(
-    config: Path | None,
-    url: str | None,
-    namespace: str | None,
-    *,
-    as_json: bool,
-    work: Callable[[KeyAdmin], Awaitable[None]],
-) -> None:
-    settings = Sources(config, {"--store": url, "--namespace": namespace}).load_store()
-    if isinstance(settings.location, Path) and not settings.location.exists():
-        # A new, empty store would say that no request ever ran.
-        fail(
-            f"there is no store at {settings.location}. "
-            "Pass the gateway's --config or --store, from its working directory"
-        )
-
-    async def session() -> None:
-        judged = {"allow_volatile": True, "allow_eviction": True}  # that is the gateway's business
-        store = make_store(settings.model_copy(update=judged))
-        try:
-            await store.open()
-            await work(KeyAdmin(store, settings))
-        finally:
-            await store.close()
-
-    try:
-        asyncio.run(session())
-    except StoreUnavailable as error:
-        fail(f"the store failed: {error}")
-    except Declined as declined:
-        if as_json:
-            print(json.dumps(declined.document(), indent=2))
-        else:
-            for record in declined.records:
-                print_record(record)
-        fail(f"{declined}{', with --id' if declined.code == 'ambiguous' else ''}.")

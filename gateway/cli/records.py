@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from gateway.admin.records import View
+from gateway.admin.views import View
 from gateway.cli.common import print_pairs
 from gateway.core.text import printable
 
@@ -34,6 +34,7 @@ def print_record(record: View, file: TextIO | None = None) -> None:
         "Original status" if record["original_status"] else "Status": record["status"],
         "Request": f"{record['method']} {record['path']}",
         "Route": record["route"],
+        "Caller": record["caller"],
         "Request id": record["request_id"],
         "Attempt": record["attempt"],
         **{f"Label {name}": value for name, value in record["labels"].items()},
@@ -41,7 +42,7 @@ def print_record(record: View, file: TextIO | None = None) -> None:
         "Since": record["since"],
         "Expires": record["expires"],
         "Id": record["id"],
-        "Response": record.get("response_error"),
+        "Response": "erased by an operator" if record["erased"] else record.get("response_error"),
     }
     print_pairs([(name, value) for name, value in fields.items() if value is not None], file=file)
     if response := record.get("response"):
@@ -53,7 +54,9 @@ def print_record(record: View, file: TextIO | None = None) -> None:
 def _body(response: View) -> list[str]:
     if not response["stored"]:
         return ["(the response was not kept)"]
-    if "body" not in response:
+    if response["status_only"]:
+        return ["(only the status is stored, as under replay: status)"]
+    body: str | None = response.get("body", response.get("unzipped_body"))
+    if body is None:
         return ["(a binary body; --json gives it in base64)"]
-    body: str = response["body"]
     return body[:_BODY_SHOWN].splitlines() + (["(--json gives the rest)"] if len(body) > _BODY_SHOWN else [])

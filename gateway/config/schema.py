@@ -61,7 +61,7 @@ class Limits(Section):
 
 
 class AdminSettings(Section):
-    listen: Address = setting("127.0.0.1:8081", "Serves health, metrics, the status page, keys and reload.")
+    listen: Address = setting("127.0.0.1:8081", "Serves health, metrics, the console, keys and reload.")
     token: Annotated[str, matching(r"[!-~]*", "visible ASCII, with no space or line break")] | None = setting(
         None, "The bearer token of `/keys` and `/reload`. Without one, they are off."
     )

@@ -31,7 +31,7 @@ class ReadBody(msgspec.Struct, frozen=True, gc=False):
 Admission = Pass | Refuse | Protect
 
 _OFF = Pass("mode is off")
-_NO_KEY = Pass("it has no key")
+KEYLESS = Pass("it has no key")
 _WEBSOCKET = Pass("it opens a WebSocket")
 
 
@@ -79,4 +79,4 @@ def admit_body(rules: Rules, request: Request, body: Body, *, key: list[str] | N
 
 
 def _without_key(rules: Rules) -> Pass | Refuse:
-    return Refuse(answers.key_missing(rules)) if rules.require_key else _NO_KEY
+    return Refuse(answers.key_missing(rules)) if rules.require_key else KEYLESS

@@ -46,7 +46,7 @@ def not_stored(status: int) -> Problem:
     what = f"has already been answered, with status {status}" if status else "has already taken effect"
     return Problem(
         "response_not_stored",
-        f"This request {what}. Its response could not be kept (see max_response_size). "
+        f"This request {what}. Its response is not stored: it was too large to keep, or has been erased. "
         "Don't resend it with a new key; fetch the result from the API.",
         original_status=status or None,
     )

@@ -157,6 +157,11 @@ def read_source(source: Source, request: Request, content: Content | None, *, le
     raise _invalid(source, f"must have 1 to {MAX_LENGTH} characters, and has {len(key)}")
 
 
+def header_key(value: bytes) -> str:
+    """The key that this value of a header stands for."""
+    return _from_header(Source("header"), value, lenient=True)
+
+
 def _from_header(source: Source, value: bytes, lenient: bool) -> str:
     value = value.strip(b" \t")
     if 44 in value:  # ","

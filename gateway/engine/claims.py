@@ -43,7 +43,7 @@ class Claims:
         self._waiters = waiters
         self._settling = settling
         self._max_pending = max_pending
-        self._failures, self._failed_at = 0, 0.0  # claims in a row
+        self._failures, self._failed_at, self._failure = 0, 0.0, ""  # claims in a row
 
     async def take_or_wait(
         self, keyed: KeyedRequest, claim: Claim, *, sink: ResponseSink, trace: Trace
@@ -116,8 +116,8 @@ class Claims:
         except BaseException as error:
             if not isinstance(error, StoreUnavailable) or error.maybe_applied:
                 self._writes.withdraw(claim)
-            if not isinstance(error, Unreadable):
-                self._failures, self._failed_at = self._failures + 1, monotonic()
+            if isinstance(error, StoreUnavailable) and not isinstance(error, Unreadable):
+                self._failures, self._failed_at, self._failure = self._failures + 1, monotonic(), str(error)
             raise
         if found.verdict is Verdict.CLAIMED:
             self._failures = 0
@@ -134,10 +134,11 @@ class Claims:
         return None
 
     @property
-    def refusing(self) -> bool:
-        """Whether every new key fails, whatever the store says of itself."""
-        failing = self._failures >= _FAILURES and monotonic() < self._failed_at + _FAILURES_COUNT_FOR
-        return failing or self._writes.pending >= self._max_pending
+    def refusal(self) -> str | None:
+        """Why every new key fails, whatever the store says of itself."""
+        if self._failures >= _FAILURES and monotonic() < self._failed_at + _FAILURES_COUNT_FOR:
+            return self._failure
+        return "too many writes are pending" if self._writes.pending >= self._max_pending else None
 
 
 def _may_take_over(keyed: KeyedRequest, claim: Claim, found: Found) -> bool:

@@ -84,13 +84,13 @@ class Execution:
                 if says is Outcome.ACTED and exchange.still_sending:
                     await exchange.finish_sending()
                 self.response_says = says
-        self._trace.upstream = monotonic() - self._started
+        self._trace.upstream_ended(self._started, exchange.status)
 
     async def _listen_past_timeout(self) -> None:
         exchange, rules = self.exchange, self._keyed.rules
         if rules.timeout < rules.give_up_after:
             self._late = True
-            self._trace.upstream = monotonic() - self._started
+            self._trace.upstream_ended(self._started, exchange.status)
             await self._sink.refuse(answers.still_running())
             self._trace.finish()
             if await exchange.wait_for_head(rules.give_up_after) is Delivery.ANSWERED:

@@ -49,6 +49,7 @@ def claim_for(keyed: KeyedRequest, namespace: str, lease: int) -> Claim:
         path=request.path[:_MAX_STORED_PATH].decode("latin-1"),
         request_id=request.id,
         ttl=int(rules.ttl * 1000),
+        caller=digest(rules.caller.digest, keyed.caller.name)[:6],
         evidence=evidence_of(keyed.caller, key),
     )
     if identity.labels:

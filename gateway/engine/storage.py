@@ -30,9 +30,10 @@ class Storage:
         self._errors = Throttled()
 
     async def run(self, operation: str, pending: Awaitable[T], trace: Trace | None = None) -> T:
-        started = monotonic()
+        started, failed = monotonic(), True
         try:
             result = await pending
+            failed = False
         except StoreUnavailable as error:
             self.failing = True
             self.report(operation, error)
@@ -41,6 +42,8 @@ class Storage:
             seconds = monotonic() - started
             if trace:
                 trace.store += seconds
+                if trace.steps is not None:
+                    trace.steps.append((f"store {operation}", started, seconds, failed))
         self.failing = False
         self._metrics.store[operation].observe(seconds)
         return result

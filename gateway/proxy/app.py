@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from random import getrandbits
 from time import monotonic
 
 from gateway.config.routing import DEFAULT_ROUTE
 from gateway.config.schema import Limits
 from gateway.core import answers
-from gateway.core.admission import Pass, Refuse, admit_head
+from gateway.core.admission import KEYLESS, Pass, Refuse, admit_head
 from gateway.core.matching import refuse_target
 from gateway.core.problems import Problem
 from gateway.core.request import parse_request
@@ -27,6 +28,7 @@ from gateway.proxy.upload import ClientLeft, Upload
 from gateway.store.contract import StoreUnavailable
 from gateway.telemetry.log import Log
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.observed import NO_KEY
 from gateway.telemetry.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -38,13 +40,22 @@ def _new_request_id() -> str:
 
 class Proxy:
     def __init__(
-        self, routes: RouteTable, *, engine: Engine, examiner: Examiner, log: Log, metrics: Metrics, limits: Limits
+        self,
+        routes: RouteTable,
+        *,
+        engine: Engine,
+        examiner: Examiner,
+        log: Log,
+        metrics: Metrics,
+        limits: Limits,
+        export: Callable[[Trace], None] | None,
     ) -> None:
         self.routes = routes
         self.in_flight = 0
         self._engine = engine
         self._examiner = examiner
         self._log = log
+        self._export = export
         self._metrics = metrics
         self._max_in_flight = limits.max_in_flight
         self._room = UploadRoom(limits.max_upload_disk)
@@ -57,6 +68,8 @@ class Proxy:
         request_id = _new_request_id()
         trace = Trace(DEFAULT_ROUTE, request_id, self._report)
         trace.method = client.head.method
+        if self._export:
+            trace.steps = []
         sink = ResponseSink(send, client, trace)
         sink.request_id = request_id
         upload = None
@@ -71,6 +84,8 @@ class Proxy:
             sink.request_id = trace.request_id = request.id
             sink.rules = rules
             trace.path, trace.route = request.path, rules.route
+            if traceparent := request.fields.get(b"traceparent"):
+                trace.traceparent = traceparent[0]
             if self.in_flight > self._max_in_flight and not self._room.free_a_place():
                 raise answers.overloaded("has too many requests in flight")
             if rules.prefix or rules.reserved:
@@ -92,6 +107,8 @@ class Proxy:
                     except NoStore:
                         if not rules.forward_on_store_error:
                             raise answers.store_unavailable() from None
+            elif step is KEYLESS and rules.mode == "observe":
+                trace.reason = NO_KEY
             await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run()
         except Problem as problem:
             await sink.refuse(problem.detached())
@@ -134,4 +151,6 @@ class Proxy:
     def _report(self, trace: Trace) -> None:
         seconds = monotonic() - trace.started
         self._metrics.count(trace, seconds)
+        if self._export:
+            self._export(trace)
         self._log.access(trace, seconds)

@@ -2,9 +2,11 @@
 
 import asyncio
 from time import monotonic
+from typing import NamedTuple
 
 from gateway.core.admission import ReadBody, Refuse
-from gateway.core.life import Outcome, Verdict, outcome_of
+from gateway.core.callers.evidence import show
+from gateway.core.life import Change, Outcome, Verdict, change_for, outcome_of
 from gateway.core.problems import Problem
 from gateway.engine import hearing
 from gateway.engine.engine import Engine
@@ -16,7 +18,15 @@ from gateway.proxy.identifying import Unidentified
 from gateway.proxy.passing import Forwarding
 from gateway.proxy.upload import ClientLeft
 from gateway.store.contract import StoreUnavailable
+from gateway.telemetry.observed import NO_KEY, WOULD_BE_UNKNOWN, WOULD_DIFFER
 from gateway.telemetry.trace import Trace
+
+
+class _Judgement(NamedTuple):
+    outcome: str
+    reason: str | None = None
+    first_status: int = 0  # of the request that this one repeats
+    lease: Lease | None = None
 
 
 async def observe(
@@ -26,9 +36,10 @@ async def observe(
     forwarding = Forwarding(
         hearing.readable(request, rules), unidentified.route, upload=unidentified.upload, sink=sink, trace=trace
     )
-    if isinstance(step, Refuse) or not await _read(unidentified):
+    refusal = step.problem.code if isinstance(step, Refuse) else await _read(unidentified)
+    if refusal or isinstance(step, Refuse):
         await forwarding.run()
-        trace.outcome = "would_reject"
+        trace.outcome, trace.reason = "would_reject", refusal
         return
 
     # The claim runs beside the request, so that neither a slow store nor a slow JWKS holds it up.
@@ -50,40 +61,48 @@ async def observe(
         await sink.refuse(problem.detached())
     finally:
         answered = monotonic()
-        outcome, lease = await judging
+        judged = await judging
         if exchange.status and not failed:
-            trace.outcome = outcome
+            trace.outcome, trace.reason, trace.first_status = judged[:3]
+            if judged.outcome == "would_replay" and judged.first_status not in (0, exchange.status):
+                trace.reason = WOULD_DIFFER
         trace.waited += monotonic() - answered
-        if lease:
-            if forwarding.cut and says is Outcome.ACTED:
-                says = None
-            engine.writes.settle_later(lease, outcome_of(exchange.delivery, says), Recording(exchange.status, [], None))
+        if lease := judged.lease:
+            outcome = outcome_of(exchange.delivery, None if forwarding.cut and says is Outcome.ACTED else says)
+            if change_for(outcome, lease.claim) is Change.ABANDON:
+                trace.reason = WOULD_BE_UNKNOWN
+            engine.writes.settle_later(lease, outcome, Recording(exchange.status, [], None))
 
 
-async def _read(unidentified: Unidentified) -> bool:
+async def _read(unidentified: Unidentified) -> str | None:
+    """The code of its refusal, if any."""
     try:
         await unidentified.read()
     except Problem as problem:
-        problem.detached()
-        return False
-    return True
+        return problem.detached().code
+    return None
 
 
-async def _judge(
-    engine: Engine, unidentified: Unidentified, step: ReadBody, *, trace: Trace
-) -> tuple[str, Lease | None]:
+async def _judge(engine: Engine, unidentified: Unidentified, step: ReadBody, *, trace: Trace) -> _Judgement:
     try:
         keyed = await unidentified.examine(step)
         if keyed is None:
-            return "passed", None
+            return _Judgement("passed", NO_KEY)
         claim, found = await engine.claims.take(keyed, engine.observed_claim(keyed), trace)
     except Problem as problem:
-        problem.detached()
-        return "would_reject", None
+        return _Judgement("would_reject", problem.detached().code)
     except (StoreUnavailable, ClientLeft):
-        return "passed", None
+        return _Judgement("passed")
     if isinstance(found, Lease):
-        return "would_execute", found
-    waits = found.verdict is Verdict.BUSY and keyed.rules.wait > 0
-    same = has_same_caller(claim, found, keyed.rules.caller) and not changed_fields(keyed, claim, found)
-    return "would_replay" if waits or same else "would_reject", None
+        return _Judgement("would_execute", lease=found)
+    if found.verdict is Verdict.BUSY:
+        return _Judgement("would_replay") if keyed.rules.wait else _Judgement("would_reject", "request_in_progress")
+    if found.verdict in (Verdict.UNKNOWN, Verdict.OTHER_UNKNOWN):
+        return _Judgement("would_reject", "outcome_unknown", found.status)
+    if found.verdict not in (Verdict.COMPLETED, Verdict.OTHER_COMPLETED):
+        return _Judgement("would_reject", "key_reused")
+    changed = changed_fields(keyed, claim, found)
+    if changed or not has_same_caller(claim, found, keyed.rules.caller):
+        trace.differs = [show(label) for label in changed]
+        return _Judgement("would_reject", "caller_changed")
+    return _Judgement("would_replay", first_status=found.status)

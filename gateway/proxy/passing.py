@@ -97,5 +97,5 @@ class Forwarding:
             raise
         finally:
             sink.client.on_leave = None
-            self._trace.upstream = monotonic() - started
+            self._trace.upstream_ended(started, exchange.status)
             exchange.abort()

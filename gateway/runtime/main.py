@@ -12,6 +12,7 @@ from pathlib import Path
 from gateway import __version__
 from gateway.admin.app import make_admin
 from gateway.admin.records import KeyAdmin
+from gateway.admin.troubles import Recent
 from gateway.aio.tasks import Tasks
 from gateway.config.document import ConfigError
 from gateway.config.loading import Sources
@@ -43,6 +44,7 @@ class Gateway:
         location = self._settings.store.location
         kind = "sqlite" if isinstance(location, Path) else "redis" if isinstance(location, RedisUrl) else "postgresql"
         self.health = Health(kind, loaded_at=time.time())
+        self.recent = Recent()
 
     async def run(self, on_started: Callable[[str, str], Awaitable[None]] | None = None) -> None:
         """Serves until a signal. `on_started` gets the URLs of the two ports."""
@@ -73,6 +75,7 @@ class Gateway:
             stack.push_async_callback(admin.stop)
             self._tasks.spawn(sweep_forever(store, settings.store, self.health))
             self._tasks.spawn(self._settling.run())
+            self._tasks.spawn(self._keep_recent())
             self._announce(*urls)
             try:
                 if on_started:
@@ -94,6 +97,7 @@ class Gateway:
         except StoreRefused as refusal:
             raise StartError(str(refusal)) from None
         except StoreUnavailable as error:
+            self.health.store_trouble = str(error)
             event("store_down", f"The store is down, and keyed requests get 503 until it is up: {error}", logging.ERROR)
 
     def _announce(self, url: str, admin_url: str) -> None:
@@ -118,8 +122,16 @@ class Gateway:
         assert self._workers and self._settling
         self.health.workers, self.health.worker_restarts = self._workers.serving, self._workers.restarts
         metrics = await self._workers.metrics()
+        self.health.workers_silent = self._workers.silent
         metrics.add(self._settling.metrics)
+        self.recent.note(metrics)
         return Report(metrics, self.health)
+
+    async def _keep_recent(self) -> None:
+        """So that the console knows the last minutes from the moment that it is opened."""
+        while True:
+            await asyncio.sleep(10)
+            await self.report()
 
     async def reload(self) -> list[str]:
         """Returns the changed settings that need a restart. After a ConfigError the old rules run on."""
@@ -130,11 +142,11 @@ class Gateway:
                 await self._workers.reload(settings)
                 self._settling.reload(settings)
             except (ConfigError, ValueError) as error:
-                self.health.reload_ok = False
+                self.health.reload_error = str(error)
                 event("reload_failed", f"The reload failed, and the old rules run on:\n{error}", logging.ERROR)
                 raise error if isinstance(error, ConfigError) else ConfigError([str(error)]) from None
             self._settings = settings
-            self.health.reload_ok = True
+            self.health.reload_error = None
             self.health.loaded_at = time.time()
             self.health.restart_needed = bool(need_restart)
             if need_restart:

@@ -1,5 +1,10 @@
 """One event loop's proxy, engine and store, put together."""
 
+import asyncio
+import logging
+import os
+from typing import TYPE_CHECKING
+
 from gateway.config.schema import Settings
 from gateway.engine.engine import Engine
 from gateway.engine.storage import Storage
@@ -9,14 +14,18 @@ from gateway.proxy.routes import RouteTable
 from gateway.runtime.capacity import capacity
 from gateway.store.encoding import Sealer
 from gateway.store.opening import make_store
-from gateway.telemetry.log import Log
+from gateway.telemetry.log import Log, event
 from gateway.telemetry.metrics import Metrics, PeerState
+
+if TYPE_CHECKING:
+    from gateway.telemetry.tracing import Spans
 
 
 class Service:
     def __init__(self, settings: Settings, log: Log) -> None:
         self._metrics = Metrics()
         self._examiner = Examiner()
+        self._spans = _spans()
         self.store = make_store(settings.store)
         self.engine = Engine(
             Storage(self.store, Sealer(settings.store.encryption_keys), self._metrics), settings, self._metrics
@@ -26,6 +35,7 @@ class Service:
             engine=self.engine,
             examiner=self._examiner,
             log=log,
+            export=self._spans.export if self._spans else None,
             metrics=self._metrics,
             limits=settings.limits.model_copy(update={"max_in_flight": capacity(settings.limits).requests}),
         )
@@ -45,7 +55,8 @@ class Service:
         snapshot.waiting = self.engine.waiters.count
         snapshot.examining = self._examiner.count
         snapshot.pending_writes = self.engine.writes.pending
-        snapshot.store_refusing = self.engine.claims.refusing
+        snapshot.store_refusal = self.engine.claims.refusal
+        snapshot.observing = {rules.route for rules in self.proxy.routes.rules if rules.mode == "observe"}
         for upstream in self.proxy.routes.upstreams:
             for peer in upstream.peers:
                 snapshot.add_peer(str(peer.address), PeerState(peer.up, peer.running))
@@ -57,3 +68,24 @@ class Service:
         self.proxy.routes.retire()
         await self.store.close()
         self._examiner.close()
+        if self._spans:
+            await asyncio.to_thread(self._spans.close)
+
+
+def _spans() -> "Spans | None":
+    """The standard variables turn them on."""
+    setting = os.environ.get
+    exporter = setting("OTEL_TRACES_EXPORTER", "")
+    endpoint = setting("OTEL_EXPORTER_OTLP_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    if not (exporter or endpoint) or exporter == "none" or setting("OTEL_SDK_DISABLED", "").lower() == "true":
+        return None
+    protocol = setting("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or setting("OTEL_EXPORTER_OTLP_PROTOCOL")
+    if exporter not in ("", "otlp") or protocol not in (None, "", "http/protobuf"):
+        event("tracing_off", "No spans are sent: only OTLP with http/protobuf is built in", logging.WARNING)
+        return None
+    try:
+        from gateway.telemetry.tracing import Spans
+    except ImportError:
+        event("tracing_off", "No spans are sent: they need pip install 'oncegate[otel]'", logging.WARNING)
+        return None
+    return Spans()

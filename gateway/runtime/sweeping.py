@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from time import monotonic
 
 from gateway.config.schema import StoreSettings
 from gateway.store.contract import Store, StoreUnavailable, Vitals, observed
@@ -18,9 +19,10 @@ _LOSSES = {
 async def sweep_forever(store: Store, settings: StoreSettings, health: Health) -> None:
     rounds, seen = 0, Vitals()
     while True:
+        counted = False
         try:
             census = await store.sweep(settings.namespace)
-            health.unknown_keys, health.oldest_unknown = census.unknown, census.oldest / 1000
+            health.unknown_keys, health.oldest_unknown, counted = census.unknown, census.oldest / 1000, True
             if rounds % 12 == 11:  # nobody waits on these
                 await store.sweep(observed(settings.namespace))
             vitals = await store.vitals(settings.namespace)
@@ -32,7 +34,8 @@ async def sweep_forever(store: Store, settings: StoreSettings, health: Health) -
             event("store_down", f"The store is down: {trouble}", logging.ERROR)
         elif not trouble and not health.store_up:
             event("store_up", "The store is up")
-        health.store_up, health.store_fullness = not trouble, store.fullness
+        health.store_up, health.store_trouble, health.counted = not trouble, trouble, counted
+        health.store_fullness = store.fullness
         rounds += 1
         await asyncio.sleep(min(settings.lease / 2, _LONGEST_PAUSE))
 
@@ -45,5 +48,6 @@ def _look_for_losses(before: Vitals, now: Vitals, health: Health) -> Vitals:
     for how, message in _LOSSES.items():
         if lost[how]:
             health.store_losses[how] += 1
+            health.store_lost_at = monotonic()
             event("store_lost_keys", message, logging.ERROR, how=how)
     return Vitals(beats=before.beats | now.beats, evicted=now.evicted)

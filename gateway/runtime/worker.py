@@ -22,7 +22,7 @@ from gateway.telemetry.metrics import Metrics
 
 
 class Worker:
-    restarts = 0
+    restarts = silent = 0
 
     def __init__(self, settings: Settings, log: Log) -> None:
         self._settings = settings

@@ -61,6 +61,7 @@ class WorkerPool:
         self._tasks = Tasks()
         self._draining = False
         self.restarts = 0
+        self.silent = 0  # workers that did not answer the last time that they were asked
 
     @property
     def serving(self) -> int:
@@ -124,7 +125,9 @@ class WorkerPool:
                 raise ValueError(failure)
 
     async def metrics(self) -> Metrics:
-        await self._ask_all(_SCRAPE_TIMEOUT, "metrics")
+        serving = [child.serving for child in self._children]
+        answers = await self._ask_all(_SCRAPE_TIMEOUT, "metrics")
+        self.silent = sum(started and not answer.done() for started, answer in zip(serving, answers, strict=True))
         total = Metrics()
         total.add(self._departed)
         for child in self._children:

@@ -171,6 +171,13 @@ class Store(ABC):
         """
 
     @abstractmethod
+    async def erase(self, record: Record, meta: bytes, payload: bytes) -> bool:
+        """Replaces what a record holds, and nothing else, unless it is in flight or has changed since it was read."""
+
+    async def scrub(self) -> None:  # noqa: B027
+        """Removes what the store's own files still have of erased records, where it can."""
+
+    @abstractmethod
     async def sweep(self, namespace: str) -> Census:
         """Notices lapsed leases and drops what has expired."""
 

@@ -38,10 +38,12 @@ class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     request_id: str
     ttl: int
     # Format 1 ends here.
+    caller: bytes = b""  # a short digest, by which an operator finds one caller's keys
     evidence: Evidence = {}
     labels: dict[str, str] = {}
     fenced: Fenced | None = None
     looked_up: bytes | None = None  # a digest of the values of its look-up
+    erased: bool = False
 
 
 class Response(msgspec.Struct, array_like=True, gc=False):

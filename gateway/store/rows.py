@@ -143,6 +143,13 @@ class Rows(ABC):
         self._change(own, change, completion)
         return True
 
+    def erase(self, seen: Record, meta: bytes, payload: bytes) -> bool:
+        own = self._own(seen.ref)
+        if own is None or not life.operator_may(Change.RELEASE, _readable(own), seen):
+            return False
+        self._update(msgspec.structs.replace(own, meta=meta, payload=payload or None))
+        return True
+
     def record(self, namespace: str, row: Row) -> Record:
         ref = Ref(namespace, row.key, row.id)
         if not row.readable:
@@ -259,3 +266,6 @@ class RowStore(Store):
 
     async def overrule(self, record: Record, completion: Completion | None) -> bool:
         return bool(await self._submit((Rows.overrule, (record, completion)), bool(completion and completion.large)))
+
+    async def erase(self, record: Record, meta: bytes, payload: bytes) -> bool:
+        return bool(await self._submit((Rows.erase, (record, meta, payload))))

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from gateway import __version__
 from gateway.telemetry.metrics import BOUNDS, Histogram, Metrics
+from gateway.telemetry.observed import FINDINGS
 
 _EDGES = [*map(str, BOUNDS), "+Inf"]
 
@@ -21,16 +22,20 @@ class Health:
 
     store: str  # sqlite, redis or postgresql
     store_up: bool = False
+    store_trouble: str | None = None
+    store_lost_at: float | None = None
     store_fullness: float | None = None
     store_losses: dict[str, int] = field(default_factory=lambda: {"evicted": 0, "forgot": 0})
+    counted: bool = False  # whether the next figures are up to date
     unknown_keys: int = 0
     stuck_keys: int | None = None  # those of them that need a person; None where all do
     unfenced_routes: list[str] = field(default_factory=list)
     oldest_unknown: float = 0.0  # seconds
-    reload_ok: bool = True
+    reload_error: str | None = None
     loaded_at: float = 0.0
     restart_needed: bool = False
     workers: int = 0
+    workers_silent: int = 0
     worker_restarts: int = 0
     draining: bool = False
 
@@ -46,7 +51,7 @@ class Report(Collector):
 
     @property
     def store_up(self) -> bool:
-        return self.health.store_up and not self.metrics.store_refusing
+        return self.health.store_up and not self.metrics.store_refusal
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -57,7 +62,15 @@ class Report(Collector):
         for route, counts in metrics.routes.items():
             for outcome, count in counts.outcomes.items():
                 requests.add_metric([route, outcome], count)
-        yield requests
+        responses = CounterMetricFamily("oncegate_responses", "The upstream's statuses.", labels=["route", "class"])
+        observed = CounterMetricFamily("oncegate_observed", "What observe mode found.", labels=["route", "reason"])
+        for route, counts in metrics.routes.items():
+            for name, count in counts.responses.items():
+                responses.add_metric([route, name], count)
+            expected = dict.fromkeys(FINDINGS if route in metrics.observing else (), 0)
+            for reason, count in (expected | counts.observed.findings).items():
+                observed.add_metric([route, reason], count)
+        yield from (requests, responses, observed)
 
         for name, part, text in (
             ("request_duration", "request", "From a request's head to its answer's last byte."),
@@ -98,7 +111,7 @@ class Report(Collector):
             ("unfenced_routes", "Routes that have a handler outside their fence.", len(health.unfenced_routes)),
             ("unknown_oldest_age_seconds", "How long the oldest of them has been unknown.", health.oldest_unknown),
             ("store_up", "Whether the store answers, and takes new keys.", self.store_up),
-            ("config_last_reload_successful", "Whether the last reload worked.", health.reload_ok),
+            ("config_last_reload_successful", "Whether the last reload worked.", not health.reload_error),
             ("config_last_reload_success_timestamp_seconds", "When the running rules were loaded.", health.loaded_at),
             (
                 "config_restart_needed",

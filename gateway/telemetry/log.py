@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from functools import lru_cache
 from typing import Any
@@ -14,13 +15,14 @@ from gateway.telemetry.trace import Trace
 
 _STDOUT = 1
 _MAX_PATH = 1024
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-class _Access(msgspec.Struct, gc=False, kw_only=True):
+class _Access(msgspec.Struct, gc=False, kw_only=True, omit_defaults=True):
     time: str
-    level: str = "info"
-    event: str = "request"
+    level: str
+    event: str
     request_id: str
     method: str
     path: str
@@ -32,7 +34,10 @@ class _Access(msgspec.Struct, gc=False, kw_only=True):
     upstream_ms: float
     store_ms: float
     waited_ms: float
-    differs: list[str] | msgspec.UnsetType
+    differs: list[str] | None = None
+    reason: str | None = None
+    first_status: int = 0
+    trace_id: str | None = None
 
 
 def event(name: str, message: str, level: int = logging.INFO, **fields: object) -> None:
@@ -76,6 +81,8 @@ class Log(logging.Handler):
 
     def access(self, trace: Trace, seconds: float) -> None:
         path = trace.path[:_MAX_PATH].decode("latin-1")
+        traced = trace.traceparent and _TRACEPARENT.match(trace.traceparent)
+        trace_id = traced[1].decode() if traced else None
         if self._readable:
             key = "" if trace.key is None else f" key={trace.key!r}"
             line = (
@@ -83,10 +90,14 @@ class Log(logging.Handler):
                 f"{seconds * 1000:.1f}ms route={trace.route}{key} id={trace.request_id}"
             )
             line += f" differs={','.join(trace.differs)}" if trace.differs else ""
+            line += f" reason={trace.reason}" if trace.reason else ""
+            line += f" trace={trace_id}" if trace_id else ""
             self._output.write(printable(line).encode())
         else:
             entry = _Access(
                 time=now(),
+                level="info",
+                event="request",
                 request_id=trace.request_id,
                 method=trace.method,
                 path=path,
@@ -98,7 +109,10 @@ class Log(logging.Handler):
                 upstream_ms=trace.upstream * 1e5 // 1 / 100,
                 store_ms=trace.store * 1e5 // 1 / 100,
                 waited_ms=trace.waited * 1e5 // 1 / 100,
-                differs=trace.differs or msgspec.UNSET,
+                differs=trace.differs or None,
+                reason=trace.reason,
+                first_status=trace.first_status,
+                trace_id=trace_id,
             )
             self._output.write(_encode(entry))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.core.problems import KINDS
+from gateway.telemetry.observed import Observed
 from gateway.telemetry.trace import Trace
 
 OUTCOMES = (
@@ -13,6 +14,8 @@ OUTCOMES = (
     *KINDS,
 )  # fmt: skip
 STORE_OPERATIONS = ("claim", "peek", "load", "renew", "complete", "release", "abandon", "settle")
+CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
+_CLASS_OF = {status: CLASSES[min(status // 100, 5) - 1] for status in range(100, 1000)}
 SETTLERS = ("fence", "lookup")
 # A route's series take 6 KB of a scrape.
 _EXPECTED_ROUTES = 500
@@ -36,6 +39,8 @@ class Histogram:
 @dataclass(slots=True)
 class RouteCounts:
     outcomes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+    responses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(CLASSES, 0))
+    observed: Observed = field(default_factory=Observed)
     request: Histogram = field(default_factory=Histogram)
     upstream: Histogram = field(default_factory=Histogram)
     overhead: Histogram = field(default_factory=Histogram)
@@ -58,7 +63,8 @@ class Metrics:
         self.waiting = 0
         self.examining = 0
         self.pending_writes = 0
-        self.store_refusing = False
+        self.store_refusal: str | None = None  # why every new key fails
+        self.observing: set[str] = set()  # routes
         self.peers: dict[str, PeerState] = {}
 
     def expect(self, routes: list[str]) -> None:
@@ -76,6 +82,12 @@ class Metrics:
         counts.request.observe(seconds)
         if trace.upstream:
             counts.upstream.observe(trace.upstream)
+            if trace.upstream_status:
+                counts.responses[_CLASS_OF[trace.upstream_status]] += 1
+        if trace.reason:
+            counts.observed.count(
+                trace.reason, differs=trace.differs, first_status=trace.first_status, status=trace.status
+            )
         overhead = seconds - trace.upstream - trace.waited
         counts.overhead.observe(overhead if overhead > 0 else 0.0)
 
@@ -84,6 +96,9 @@ class Metrics:
             ours = self.routes[route]
             for outcome, count in theirs.outcomes.items():
                 ours.outcomes[outcome] += count
+            for name, count in theirs.responses.items():
+                ours.responses[name] += count
+            ours.observed.add(theirs.observed)
             ours.request.add(theirs.request)
             ours.upstream.add(theirs.upstream)
             ours.overhead.add(theirs.overhead)
@@ -99,6 +114,7 @@ class Metrics:
             self.waiting += other.waiting
             self.examining += other.examining
             self.pending_writes += other.pending_writes
-            self.store_refusing |= other.store_refusing
+            self.store_refusal = self.store_refusal or other.store_refusal
+            self.observing |= other.observing
             for name, state in other.peers.items():
                 self.add_peer(name, state)

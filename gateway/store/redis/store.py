@@ -181,6 +181,10 @@ class RedisStore(Store):
         large = bool(completion and completion.large)
         return bool(await self._eval(scripts.OVERRULE, record.ref, *arguments, confirm=bool, large=large))
 
+    async def erase(self, record: Record, meta: bytes, payload: bytes) -> bool:
+        arguments = (record.ref.id, record.token, record.state.encode(), meta, payload)
+        return bool(await self._eval(scripts.ERASE, record.ref, *arguments, confirm=bool))
+
     async def _inspect(self, ref: Ref, *arguments: bytes, name: bytes = b"") -> list[tuple[Record, bytes]]:
         now, *entries = await self._eval(scripts.INSPECT, ref, *arguments, name=name, large=arguments[0] == b"load")
         found = []

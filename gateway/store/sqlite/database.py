@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from gateway.store.batching import AGAIN, Batcher, StoreCall, fail
-from gateway.store.contract import StoreRefused, StoreUnavailable
+from gateway.store.contract import LARGE_TIMEOUTS, StoreRefused, StoreUnavailable
 from gateway.store.rows import Op
 from gateway.store.sqlite.schema import is_busy, prepare
 from gateway.store.sqlite.transaction import Transaction
@@ -57,6 +57,25 @@ class Database(Batcher[Op]):
             await asyncio.wrap_future(self._thread.submit(self._db.close))
         self._writer.close()
         self._thread.shutdown(wait=False)
+
+    async def rewrite(self) -> None:
+        """Only this leaves no old copy of a row. `secure_delete` misses those that have moved between pages."""
+        for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"):
+            give_up = monotonic() + LARGE_TIMEOUTS * self.timeout
+            while trouble := await asyncio.wrap_future(self._thread.submit(self._maintain, statement)):
+                if monotonic() > give_up:
+                    raise StoreUnavailable(f"the file may still have what was erased, so erase it again: {trouble}")
+                await asyncio.sleep(_BUSY_TIMEOUT)
+
+    def _maintain(self, statement: str) -> str | None:
+        """Why it has to be tried again, if it has."""
+        try:
+            db = self._connection()
+            with self._writer.turn(_BUSY_TIMEOUT) as ours:
+                busy = not ours or any(row[0] for row in db.execute(statement).fetchall())
+        except sqlite3.Error as error:
+            return str(error)
+        return "the database is in use" if busy else None
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:

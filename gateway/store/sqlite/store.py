@@ -53,6 +53,9 @@ class SqliteStore(RowStore):
                         running.add(record.ref)
                     yield record
 
+    async def scrub(self) -> None:
+        await self._database.rewrite()
+
     async def sweep(self, namespace: str) -> Census:
         for _ in range(_SWEEP_PAGES):
             if await self._run(Transaction.drop_expired) < PAGE:

@@ -18,7 +18,8 @@ _COLUMNS = (
     " meta"
 )
 _INSERT = f"INSERT OR REPLACE INTO records (namespace, {_COLUMNS}) VALUES (?{', ?' * 15})"
-_UPDATE = "UPDATE records SET phase = ?, token = ?, deadline = ?, expires = ?, status = ?, payload = ? WHERE rowid = ?"
+_UPDATE = "UPDATE records SET (phase, token, deadline, expires, status, meta, payload) = (?, ?, ?, ?, ?, ?, ?)"
+_UPDATE += " WHERE rowid = ?"
 _SMALL_PAYLOAD = f", CASE WHEN length(payload) <= {INLINE} THEN payload END"
 # Every query names its index, so that no plan depends on the planner's guesses.
 _OF_KEY = "INDEXED BY by_key WHERE key = ? AND namespace = ?"
@@ -80,7 +81,8 @@ class Transaction(Rows):
         self._write(_INSERT, (namespace, *msgspec.structs.astuple(row)[:15]))
 
     def _update(self, row: Row) -> None:
-        self._write(_UPDATE, (row.phase, row.token, row.deadline, row.expires, row.status, row.payload, row.rowid))
+        values = row.phase, row.token, row.deadline, row.expires, row.status, row.meta, row.payload
+        self._write(_UPDATE, (*values, row.rowid))
 
     def _delete(self, row: Row) -> None:
         self._write("DELETE FROM records WHERE rowid = ?", (row.rowid,))

@@ -1,0 +1,89 @@
+"""What the commands that work straight on the store share: opening it, asking first, and the audit line."""
+
+import asyncio
+import json
+import os
+import pwd
+import socket
+import sys
+import syslog
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.admin.records import KeyAdmin
+from gateway.admin.views import Declined, View
+from gateway.cli.common import fail
+from gateway.cli.records import print_record
+from gateway.config.loading import Sources
+from gateway.store.contract import StoreUnavailable
+from gateway.store.opening import make_store
+from gateway.telemetry.log import now
+
+Namespace = Annotated[str | None, typer.Option(metavar="NAME", help="The gateway's store.namespace.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask first.")]
+
+
+def confirm(question: str) -> None:
+    print(question, "[y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        fail("nothing was changed. To go ahead without the question, pass --yes")
+
+
+def audit(message: str, fields: View, quietly: bool = False) -> None:
+    user = os.environ.get("SUDO_USER") or str(os.getuid())
+    with suppress(KeyError, ValueError):  # a container's user may have no name
+        user = pwd.getpwuid(int(user)).pw_name
+    entry = {
+        "time": now(),
+        "level": "info",
+        "event": "audit",
+        "message": message,
+        "by": f"{user}@{socket.gethostname()}",
+    }
+    line = json.dumps(entry | fields)
+    if not quietly:
+        print(line, file=sys.stderr)
+    syslog.openlog("oncegate", facility=syslog.LOG_AUTH)  # a terminal is soon closed
+    syslog.syslog(syslog.LOG_NOTICE, line)
+
+
+def with_store(
+    config: Path | None,
+    url: str | None,
+    namespace: str | None,
+    *,
+    as_json: bool,
+    work: Callable[[KeyAdmin], Awaitable[None]],
+) -> None:
+    settings = Sources(config, {"--store": url, "--namespace": namespace}).load_store()
+    if isinstance(settings.location, Path) and not settings.location.exists():
+        # A new, empty store would say that no request ever ran.
+        fail(
+            f"there is no store at {settings.location}. "
+            "Pass the gateway's --config or --store, from its working directory"
+        )
+
+    async def session() -> None:
+        judged = {"allow_volatile": True, "allow_eviction": True}  # that is the gateway's business
+        store = make_store(settings.model_copy(update=judged))
+        try:
+            await store.open()
+            await work(KeyAdmin(store, settings))
+        finally:
+            await store.close()
+
+    try:
+        asyncio.run(session())
+    except StoreUnavailable as error:
+        fail(f"the store failed: {error}")
+    except Declined as declined:
+        if as_json:
+            print(json.dumps(declined.document(), indent=2))
+        else:
+            for record in declined.records:
+                print_record(record)
+        fail(f"{declined}{', with --id' if declined.code == 'ambiguous' else ''}.")
