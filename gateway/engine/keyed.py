@@ -35,8 +35,16 @@ class KeyedRequest(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     joined_key: str | None = None  # the key's header as it came, if a proxy had joined its repeats
 
 
+_tokens: list[bytes] = []
+os.register_at_fork(after_in_child=_tokens.clear)
+
+
 def new_token() -> bytes:
-    return os.urandom(12)  # not `random`, which a host program may seed, and a fork copies
+    """From the system, many at a time. Not from `random`, which a host program may seed."""
+    if not _tokens:
+        data = os.urandom(12 * 256)
+        _tokens.extend([data[start : start + 12] for start in range(0, len(data), 12)])
+    return _tokens.pop()
 
 
 def claim_for(keyed: KeyedRequest, namespace: str, lease: int) -> Claim:
@@ -87,6 +95,8 @@ def changed_fields(keyed: KeyedRequest, claim: Claim, found: Found) -> list[byte
     if found.version == 1 or found.rule != claim.rule:
         return []
     stored = decode_meta(found.meta).evidence
+    if stored == decode_meta(claim.meta).evidence:
+        return []
     return differences(
         stored, keyed.caller, rule=keyed.rules.caller, salt=claim.ref.key, random_key=keyed.identity.random
     )

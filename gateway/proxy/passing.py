@@ -33,7 +33,7 @@ class Forwarding:
         self._upload = upload
         self._sink = sink
         self._trace = trace
-        self._allow: set[bytes] = set()  # the key's headers, if this is a preflight that asks for them
+        self._allow: set[bytes] | None = None  # the key's headers, if this is a preflight that asks for them
         if request.method in ("OPTIONS", "TRACE"):
             request = self._as_forwarded(request)
         framing: Framing = "tunnel" if request.websocket else "chunked" if request.chunked else "length"

@@ -87,6 +87,8 @@ class Upload:
 
     async def read_up_to(self, limit: int, trace: Trace) -> int:
         """The body's size, or as much as has come once that passes `limit`. `chunks` still gives all of it."""
+        if self.complete:
+            return self.spool.size
         spool, room, started = self.spool, self._room, monotonic()
         try:
             while not self.complete:

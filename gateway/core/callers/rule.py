@@ -1,7 +1,6 @@
 """A route's `caller` rule, and what it reads in a request."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +15,10 @@ from gateway.core.request import Request
 
 # What is in these is replaced from time to time, while the person stays the same.
 _CHANGING = re.compile(rb"authorization|token|session|jwt|^cookie$")
+# Only for speed.
+_USUAL_HEADERS = (
+    b"host content-type content-length authorization idempotency-key accept accept-encoding user-agent".split()
+)
 
 
 class FieldName(NamedTuple):
@@ -83,23 +86,32 @@ class CallerRule:
     def identify(self, request: Request) -> Caller:
         """For the rules that need nothing but the request."""
         if self.kind == "credentials":
-            fields = [field for field in self.sort_fields(request) if field.kind is not Kind.HARMLESS]
+            fields = self.sort_fields(request, harmless=False)
             name = sorted([(field.place, field.name, field.value) for field in fields if field.kind is not Kind.OTHER])
             return Caller(name, fields)
         values = [_required(field, request) for field in self._ordered]
         named = zip(self._ordered, values, strict=True)
         return Caller(values, [Field(*field, b"\n".join(value), Kind.NAMING) for field, value in named])
 
-    def sort_fields(self, request: Request) -> Iterator[Field]:
+    def sort_fields(self, request: Request, harmless: bool = True) -> list[Field]:
         """Every header and cookie, with its kind under the default rule."""
+        fields, kinds = [], self._header_kinds
         for name, values in request.fields.items():
-            if name != b"cookie":
-                yield Field("header", name, b"\n".join(values), self.kind_of("header", name))
-        jar: dict[bytes, list[bytes]] = {}
-        for name, value in cookies(request.fields.get(b"cookie", ())):
-            jar.setdefault(name, []).append(value)
-        for name, values in jar.items():
-            yield Field("cookie", name, b"\n".join(values), self.kind_of("cookie", name))
+            kind = kinds.get(name) or self.kind_of("header", name)
+            if (harmless or kind is not Kind.HARMLESS) and name != b"cookie":
+                fields.append(Field("header", name, b"\n".join(values), kind))
+        if lines := request.fields.get(b"cookie"):
+            jar: dict[bytes, list[bytes]] = {}
+            for name, value in cookies(lines):
+                jar.setdefault(name, []).append(value)
+            for name, values in jar.items():
+                if (kind := self.kind_of("cookie", name)) is not Kind.HARMLESS or harmless:
+                    fields.append(Field("cookie", name, b"\n".join(values), kind))
+        return fields
+
+    @cached_property
+    def _header_kinds(self) -> dict[bytes, Kind]:
+        return {name: self.kind_of("header", name) for name in _USUAL_HEADERS}
 
     def kind_of(self, place: str, name: bytes) -> Kind:
         return Kind.HARMLESS if (place, name) in self.harmless else kind_of(place, name)

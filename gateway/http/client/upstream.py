@@ -31,6 +31,8 @@ class Upstream:
         for group in self._groups:
             if group.url in earlier:
                 group.inherit(earlier[group.url])
+        fixed = len(self._groups) == 1 and not self._groups[0].is_named
+        self._only = self._groups[0].peers[0] if fixed else None  # then there is nothing to choose
         self._turns = count()
         self.prefix = settings.urls[0].prefix
         self._prefix = self.prefix.encode()
@@ -72,6 +74,10 @@ class Upstream:
 
     async def send(self, exchange: Exchange, timeout: float) -> Delivery:
         """As `Pool.send`. The request moves on to another instance only while it is provably unsent."""
+        if only := self._only:
+            if (delivery := await only.send(exchange, timeout)) is Delivery.NOT_SENT:
+                self._groups[0].watch(only)
+            return delivery
         groups, started = self._groups, monotonic()
         for group in groups:
             if started > group.fresh_until:
