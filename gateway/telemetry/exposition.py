@@ -94,7 +94,7 @@ class Report(Collector):
         failed = CounterMetricFamily("oncegate_settle_errors", "Questions that got no usable answer.", labels=["by"])
         for by, count in metrics.settle_errors.items():
             failed.add_metric([by], count)
-        losses = CounterMetricFamily("oncegate_store_losses", "Times that the store lost keys.", labels=["how"])
+        losses = CounterMetricFamily("oncegate_store_losses", "Losses of keys by the store.", labels=["how"])
         for how, count in health.store_losses.items():
             losses.add_metric([how], count)
         yield from (settled, failed, losses)

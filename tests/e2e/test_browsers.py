@@ -92,6 +92,13 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
     fetch("/pay?status=502", "c"), reads("outcome_unknown", "/pay?status=502", "c")
     reads("upstream_timeout", "/slow?sleep=600", "d"), reads("request_in_progress", "/slow?sleep=600", "d")
 
+    own_redis("SETRANGE", "ballast", 0, bytes(40_000_000))
+    own_redis("CONFIG", "SET", "maxmemory", int(own_redis("INFO", "memory")["used_memory"] / 0.95))
+    wait_for(lambda: "store_quota" in {gateway.post("/pay", uuid.uuid4()).code for _ in range(20)})
+    reads("store_quota", "/pay")
+    own_redis("CONFIG", "SET", "maxmemory", 0)
+    wait_for(lambda: not gateway.post("/pay", uuid.uuid4()).code)
+
     browser.get(pages[1])
     assert {fetch("/pay", "a"), fetch("/pay", "a", size=2), fetch("/strict", False)} == {"Failed to fetch"}
     browser.get(pages[0])
