@@ -29,7 +29,8 @@ export function settle(action, records) {
   return new Promise((done) => {
     let running = false;
     $("cancel").onclick = () => $("confirm").close();
-    $("confirm").onclose = () => running || done(null);
+    // The event comes late, so while the dialog is open it is that of the one before.
+    $("confirm").onclose = () => running || $("confirm").open || done(null);
     $("decision").onsubmit = async (event) => {
       event.preventDefault();
       running = $("go").disabled = true;
