@@ -4,17 +4,25 @@ BENCH_PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 BENCH := build/bench-venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
-REDIS := redis-server redis-sentinel ps:procps
+PYTEST := $(BIN)/pytest --quiet --numprocesses 3
+REDIS := redis-server redis-sentinel
 POSTGRES := initdb:postgresql
 PARTITIONS := nft:nftables ip:iproute2
 
-.PHONY: run test lint format docs simulate chaos backlog ride-out endurance bench bench-stores tools pins
+.PHONY: run test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-stores tools pins
 
 run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
 	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
 
-test: .venv/.dev tools
-	$(BIN)/pytest --quiet --numprocesses 3 $(ARGS)
+test: .venv/.dev  ## The quick tests, which need only Redis
+	@scripts/need redis-server
+	$(PYTEST) -m quick $(ARGS)
+
+test-slow: .venv/.dev tools  ## All the others
+	$(PYTEST) -m 'not quick' $(ARGS)
+
+test-all: .venv/.dev tools
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -66,7 +74,7 @@ $(BENCH)/.ready: pyproject.toml constraints.txt
 	@touch $@
 
 tools:
-	@scripts/need $(REDIS) curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
+	@scripts/need $(REDIS) ps:procps curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
 		$(POSTGRES) $(PARTITIONS) pgbouncer node:nodejs npm haproxy caddy varnishd:varnish apache2:apache2-bin \
 		mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core puma rails:ruby-railties
 	@ruby -e 'gem "activerecord"; gem "pg"' 2>/dev/null || scripts/need activerecord:ruby-activerecord ruby-pg

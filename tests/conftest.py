@@ -15,6 +15,21 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# `make test` runs these, on SQLite and a single Redis. They need no other program.
+QUICK = (
+    "unit/", "engine/", "simulation/", "store/test_contract", "store/test_life", "store/test_sqlite",
+    "e2e/test_caller", "e2e/test_config_changes", "e2e/test_dying_gateways", "e2e/test_history", "e2e/test_key_life",
+    "e2e/test_observing", "e2e/test_rules", "e2e/test_sameness",
+)  # fmt: skip
+NOT_QUICK = ("unit/test_deploy", "postgres", "pgbouncer", "sentinel", "cluster")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(QUICK) and not any(word in item.nodeid for word in NOT_QUICK):
+            item.add_marker("quick")
+
 
 @pytest.fixture
 def stack():

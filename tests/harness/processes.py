@@ -58,15 +58,21 @@ def program(name):
     return found
 
 
+def _state_and_parent(pid):
+    try:
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except (FileNotFoundError, ProcessLookupError):
+        return "Z", 0
+    return state, int(parent)
+
+
 def children_of(pid):
-    listing = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,stat="], text=True)
-    rows = (line.split() for line in listing.splitlines())
-    return [int(child) for child, parent, state in rows if int(parent) == pid and state[0] != "Z"]
+    found = ((int(name), *_state_and_parent(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [child for child, state, parent in found if parent == pid and state != "Z"]
 
 
 def is_alive(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
-    return state[:1] not in ("", "Z")
+    return _state_and_parent(pid)[0] != "Z"
 
 
 class Process:
