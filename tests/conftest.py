@@ -21,7 +21,7 @@ QUICK = (
     "e2e/test_caller", "e2e/test_config_changes", "e2e/test_dying_gateways", "e2e/test_history", "e2e/test_key_life",
     "e2e/test_observing", "e2e/test_rules", "e2e/test_sameness",
 )  # fmt: skip
-NOT_QUICK = ("unit/test_deploy", "postgres", "pgbouncer", "sentinel", "cluster")
+NOT_QUICK = ("unit/test_deploy", "test_it_finds", "postgres", "pgbouncer", "sentinel", "cluster")
 
 
 @pytest.hookimpl(tryfirst=True)

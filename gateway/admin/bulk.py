@@ -10,9 +10,10 @@ from gateway.admin.key_files import Entry, entries_in
 from gateway.admin.records import Action, Audit, KeyAdmin, obstacle_to
 from gateway.admin.views import Declined, InDoubt, View, meta_of
 from gateway.aio.tasks import gather_all
-from gateway.core.life import Ref, State
+from gateway.core.life import State
+from gateway.core.records import Record, Ref
 from gateway.core.settling import Given
-from gateway.store.contract import Record, StoreUnavailable
+from gateway.store.contract import StoreUnavailable
 
 _AT_ONCE = 50
 

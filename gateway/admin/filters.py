@@ -9,12 +9,12 @@ from datetime import UTC, datetime
 from gateway.admin.views import Declined, meta_of
 from gateway.config.values import parse_duration
 from gateway.core.life import State
-from gateway.store.contract import Record
+from gateway.core.records import Record
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
-    state: State | None = None
+    state: State | None = None  # None is any but released
     route: str | None = None
     statuses: range | None = None
     since: float | None = None  # first seen then or later, in milliseconds
@@ -22,7 +22,8 @@ class Filter:
     caller: str | None = None
 
     def matches(self, record: Record) -> bool:
-        if self.state not in (None, record.state) or (self.since is not None and record.created < self.since):
+        wanted = record.state is self.state if self.state else record.state is not State.RELEASED
+        if not wanted or (self.since is not None and record.created < self.since):
             return False
         if self.statuses and record.status not in self.statuses:
             return False

@@ -21,7 +21,7 @@ _OF_A_KEY = ("key", "id", "revision")
 # What `keys list` and `keys show` add.
 _LISTED = (
     "state", "original_status", "route", "method", "path", "caller", "request_id", "created", "since", "expires",
-    "resolved_by_operator", "settled_by", "attempt", "settles", "labels", "erased",
+    "resolved_by_operator", "settled_by", "attempt", "settles", "labels", "erased", "history",
 )  # fmt: skip
 _SHOWN = ("response", "response_error")
 _KINDS = {

@@ -12,15 +12,17 @@ from msgspec import structs
 from gateway.admin.filters import Filter
 from gateway.admin.views import UNREADABLE, Declined, InDoubt, View, meta_of, response_view, revision, view
 from gateway.config.schema import StoreSettings
+from gateway.core.claims import new_token
 from gateway.core.digest import key_digest
 from gateway.core.http.headers import BODILESS, Headers
 from gateway.core.identity.keys import header_key
-from gateway.core.life import BY_OPERATOR, State
+from gateway.core.life import OPERATOR_MAY, Change, State
+from gateway.core.records import FORMAT, REMOVE, TOKEN_OF, Record, Response, Update, encode
 from gateway.core.settling import Given, given
 from gateway.engine.settling.marks import NO_ECHO, Marks
-from gateway.engine.settling.settler import completion_for
-from gateway.store.contract import Record, Result, Store, StoreUnavailable, Unreadable, result_of
-from gateway.store.encoding import Response, Sealer, encode
+from gateway.engine.settling.settler import update_to_settle
+from gateway.store.contract import Result, Store, StoreUnavailable, Unreadable, result_of
+from gateway.store.encoding import Sealer
 
 MAX_RESOLUTION = 8 * 1024 * 1024
 _JSON_IN_UTF_16 = re.compile(rb"(\xff\xfe|\xfe\xff\0)(\s\0)*[{[]")
@@ -74,19 +76,25 @@ class KeyAdmin:
         """The stored response comes too, if one record is meant."""
         records = await self._find(key, record_id)
         views = [view(record) for record in records]
-        only = records[0] if len(records) == 1 and records[0].state is State.COMPLETED else None
-        if only and (found := await self._store.load(only.ref)):
+        current = [record for record in records if record.state is not State.RELEASED]
+        if (
+            len(current) == 1
+            and current[0].state is State.COMPLETED
+            and (whole := await self._store.load(current[0].ref))
+        ):
+            shown = views[records.index(current[0])]
             try:
-                views[0]["response"] = response_view(self._sealer.open(found[1], only.ref, found[0].fingerprint))
+                shown["response"] = response_view(self._sealer.open(whole))
             except Unreadable as error:
-                views[0]["response_error"] = str(error)
+                shown["response_error"] = str(error)
         return views
 
     async def pick(
         self, action: Action, key: str, *, record_id: str | None, seen: str | None = None, replace: bool = False
     ) -> Record:
         """The one record that a change would apply to. `seen` is the revision that the decision was about."""
-        record, *others = await self._find(key, record_id)
+        found = await self._find(key, record_id)
+        record, *others = [one for one in found if one.state is not State.RELEASED] or found[-1:]
         if others:
             message = f"{len(others) + 1} records have this key, for different callers or paths. Pick one by its id"
             raise Declined("ambiguous", message, [record, *others])
@@ -98,15 +106,15 @@ class KeyAdmin:
 
     async def change(self, action: Action, record: Record, *, response: Given | None, audit: Audit) -> View:
         """Raises InDoubt; or, if nothing has changed, Declined or StoreUnavailable. Call `scrub` after erasing."""
+        if response and record.state is State.COMPLETED:
+            await self._check_correction(record, response)
         if action == "erase":
-            meta = encode(structs.replace(meta_of(record), labels={}, erased=True))
-            nothing = self._sealer.seal(Response(record.status, b"", None), record.ref, record.fingerprint)
-            write = partial(self._store.erase, record, meta, nothing if record.state is State.COMPLETED else b"")
+            update = update_to_erase(record, self._sealer)
+        elif meta_of(record) is UNREADABLE:
+            update = REMOVE
         else:
-            if response and record.state is State.COMPLETED:
-                await self._check_correction(record, response)
-            completion = response and completion_for(record, response, by="operator", sealer=self._sealer)
-            write = partial(self._store.overrule, record, completion)
+            update = update_to_settle(record, response, by="operator", sealer=self._sealer)
+        write = partial(self._store.overrule, record, update)
         before = view(record)
         change = {
             "action": action, "key": before["key"], "id": before["id"], "route": before["route"],
@@ -118,7 +126,7 @@ class KeyAdmin:
 
     async def _check_correction(self, record: Record, response: Given) -> None:
         found = None if response.body or response.status in BODILESS else await self._store.load(record.ref)
-        if found and self._sealer.open(found[1], record.ref, found[0].fingerprint).body:
+        if found and self._sealer.open(found).body:
             raise Declined("invalid", "A correction replaces the whole response, so give its body and headers again")
 
     async def scrub(self) -> str | None:
@@ -151,14 +159,14 @@ class KeyAdmin:
         raise Declined(
             "not_found",
             f"No record has this key{' and id' if record_id else ''} in the namespace {self._namespace!r}. That "
-            "doesn't prove that it never ran: it may have expired, been released, or come on an unprotected route",
+            "doesn't prove that it never ran: it may have expired, or come on an unprotected route",
         )
 
     async def _after_grace(self, lapsed: list[Record]) -> list[Record]:
         """An owner whose lease has lapsed gets its half lease to turn up, before anyone is told that it has gone."""
         if lapsed:
             await asyncio.sleep(max(record.grace for record in lapsed) / 1000 + 0.01)
-        return [found[0] for record in lapsed if (found := await self._store.load(record.ref))]
+        return [found for record in lapsed if (found := await self._store.load(record.ref))]
 
 
 async def _audited(change: View, write: Callable[[], Awaitable[bool]], audit: Audit) -> bool:
@@ -174,17 +182,30 @@ async def _audited(change: View, write: Callable[[], Awaitable[bool]], audit: Au
     return result is Result.DONE
 
 
+def update_to_erase(record: Record, sealer: Sealer) -> Update:
+    meta = structs.replace(meta_of(record), labels={}, erased=True)
+    if record.state is State.COMPLETED:
+        nothing = sealer.seal(Response(record.status, b"", None), record.ref, record.fingerprint)
+        return Update(Change.ERASE, payload=nothing, meta=encode(meta))
+    if meta.fenced and record.version < FORMAT:  # an older gateway would ask the fence about the new token
+        return Update(Change.ERASE, meta=encode(meta))
+    # An owner that was only frozen must not store the response after all.
+    meta.erased_token = meta.erased_token or record.token
+    return Update(Change.ERASE, token=new_token(), meta=encode(meta))
+
+
 def obstacle_to(action: Action, record: Record, replace: bool = False) -> str | None:
-    if record.state is State.IN_FLIGHT:
-        return "The key is in flight: its owner is alive, and still renews its lease"
     if action != "release" and meta_of(record) is UNREADABLE:
         return "The record is damaged, or from a newer Oncegate. It can only be released"
-    if action == "resolve" and record.state is State.COMPLETED:
-        if record.token != BY_OPERATOR or meta_of(record).erased:
-            return "The key has a stored response already. Only an unknown key can be resolved"
-        if not replace:
-            return "The key has been resolved already. To correct its response, add `replace`"
-    return None
+    if (Change.COMPLETE if action == "resolve" else Change(action)) in OPERATOR_MAY[record.state]:
+        return None
+    if record.state is State.IN_FLIGHT:
+        return "The key is in flight: its owner is alive, and still renews its lease"
+    if record.state is State.RELEASED:
+        return "The key has been released already, so its next request runs"
+    if record.token != TOKEN_OF["operator"] or meta_of(record).erased:
+        return "The key has a stored response already. Only an unknown key can be resolved"
+    return None if replace else "The key has been resolved already. To correct its response, add `replace`"
 
 
 def resolution(status: int, headers: Headers, body: bytes) -> Given:

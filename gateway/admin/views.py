@@ -7,9 +7,9 @@ from gateway.core.digest import digest
 from gateway.core.http.headers import no_content, values_of
 from gateway.core.identity.content import unzip
 from gateway.core.life import State
-from gateway.core.settling import SETTLED_BY
-from gateway.store.contract import Record, Unreadable
-from gateway.store.encoding import Meta, Response, decode_meta
+from gateway.core.records import SETTLED_BY, Meta, Record, Response
+from gateway.store.contract import Unreadable
+from gateway.store.encoding import decode_meta
 from gateway.telemetry.log import timestamp
 
 View = dict[str, Any]
@@ -74,10 +74,22 @@ def view(record: Record) -> View:
         "expires": timestamp(int(record.expires)) if record.expires else None,
         "resolved_by_operator": SETTLED_BY.get(record.token) == "operator",
         "settled_by": SETTLED_BY.get(record.token),
-        "attempt": record.token.hex() if meta.fenced and record.token not in SETTLED_BY else None,
+        "attempt": (meta.erased_token or record.token).hex()
+        if meta.fenced and record.token not in SETTLED_BY
+        else None,
         "settles": "fence" if meta.fenced else "lookup" if meta.looked_up else None,
         "labels": meta.labels,
         "erased": meta.erased,
+        "history": [
+            {
+                "released": timestamp(one.at),
+                "by": one.by,
+                "was": one.was,
+                "status": one.status or None,
+                "request_id": one.request_id,
+            }
+            for one in meta.history
+        ],
     }
 
 

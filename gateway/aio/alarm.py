@@ -13,8 +13,6 @@ class Alarm:
     deadline comes closer, and is set again when it fires early.
     """
 
-    __slots__ = ("_armed_for", "_callback", "_timer", "due")
-
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback: Callable[[], None] | None = callback
         self._timer: asyncio.TimerHandle | None = None

@@ -15,8 +15,6 @@ IN_MEMORY = 128 * 1024
 class Spool:
     """One writer and any number of readers. The file has no name, and goes with the last reference."""
 
-    __slots__ = ("__weakref__", "data", "file", "size")
-
     def __init__(self, data: bytes = b"") -> None:
         self.data: bytes | bytearray = data  # the whole body, unless there is a file
         self.file: IO[bytes] | None = None

@@ -72,7 +72,7 @@ async def gather_all(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 @types.coroutine
 def next_turn() -> Generator[None, None, None]:
-    """`asyncio.sleep(0)`, with one coroutine less."""
+    """Lets the other requests that came in this turn of the event loop catch up."""
     yield
 
 

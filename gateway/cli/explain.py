@@ -1,6 +1,7 @@
 """`oncegate check`, `schema` and `explain`: what the gateway makes of a config and a request, by its own code."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -24,12 +25,18 @@ from gateway.config.showing import printable, show
 from gateway.config.values import suggest
 from gateway.core.admission import Pass, Refuse, admit, refuse_target
 from gateway.core.callers.names import Kind
-from gateway.core.callers.rule import FieldName, places
+from gateway.core.callers.rule import Caller, FieldName, places
+from gateway.core.decide import Progress, decide
 from gateway.core.errors.rendering import render
+from gateway.core.facts import facts_of
 from gateway.core.http.headers import to_lines
 from gateway.core.http.request import Head, Request
+from gateway.core.identity.fingerprint import Identity
+from gateway.core.life import State
 from gateway.core.problems import KINDS, Problem
+from gateway.core.records import FORMAT, Record, Ref, Response, Stored
 from gateway.core.routing.matching import Matcher
+from gateway.core.rules import Rules
 
 
 def check(config: Config = None, upstream: Upstream = None) -> None:
@@ -49,6 +56,12 @@ _COMPARED = {"credentials": "compared", "auth": "sent to caller.auth.url"}
 _UNCHECKED = {
     "jwt": ", if its token is valid (not checked here)",
     "auth": ", if the API knows the caller (not asked here)",
+}
+_SITUATIONS = {
+    "If the key is new": None,
+    "If it is running": State.IN_FLIGHT,
+    "If it is completed": State.COMPLETED,
+    "If it is unknown": State.UNKNOWN,
 }
 
 
@@ -73,7 +86,7 @@ def explain(
         _show_error(error, plan, request)
         return
     route = plan.rules.route + (" (no route matches)" if plan is fallback else "")
-    print_pairs([("Route", route), ("Upstream", plan.upstream.shown), *_decide(plan, request, body)])
+    print_pairs([("Route", route), ("Upstream", plan.upstream.shown), *_result(plan, request, body)])
     if fields := _fields(plan, request):
         print("\nFields")
         print_pairs(fields, "  ")
@@ -92,7 +105,7 @@ def _show_error(code: str, plan: Plan, request: Request) -> None:
     print(*(printable(line.decode(errors="replace")) for line in text.splitlines()), sep="\n")
 
 
-def _decide(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object]]:
+def _result(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object]]:
     try:
         refuse_target(request, plan.rules)
     except Problem as problem:
@@ -112,11 +125,27 @@ def _decide(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object
         ("Key", admission.identity.key),
         ("Key kind", "random" if admission.identity.random else "plain"),
         ("Fingerprint", admission.identity.fingerprint.hex()),
-        *((f"Label {name}", value) for name, value in (admission.identity.labels or {}).items()),
-        *([("Look-up", lookup)] if plan.rules.sameness.lookup else []),
+        *((f"Label {name}", value) for name, value in admission.identity.labels.items()),
+        *([("Look-up", lookup)] if plan.rules.identity.lookup else []),
         ("Caller rule", "stable" if plan.rules.caller.stable else "not stable"),
         ("Result", result + _UNCHECKED.get(plan.rules.caller.kind, "")),
+        *_decisions(plan.rules, request, admission.identity),
     ]
+
+
+def _decisions(rules: Rules, request: Request, identity: Identity) -> Iterator[tuple[str, object]]:
+    """What becomes of this request when its key is new, and when it repeats itself."""
+    caller = Caller(None, {}) if rules.caller.kind in _UNCHECKED else rules.caller.identify(request)
+    facts = facts_of(request, rules, identity, caller)
+    for when, state in _SITUATIONS.items():
+        record = Record(
+            ref=Ref("", facts.key, facts.search.id), version=FORMAT, state=state or State.RELEASED, token=b"first",
+            fingerprint=identity.fingerprint, group=facts.search.group, created=0, since=0, status=0, meta=b"",
+        )  # fmt: skip
+        records = [Stored(record, facts.meta, Response(200, b"", b""))] if state else []
+        decision = decide(facts, Progress(can_wait=rules.wait > 0), records, has_fence=bool)
+        step = decision.problem.code if decision.problem else decision.step.name.lower()
+        yield when, f"{step}, because {decision.reason}"
 
 
 def _fields(plan: Plan, request: Request) -> list[tuple[str, object]]:
@@ -127,7 +156,7 @@ def _fields(plan: Plan, request: Request) -> list[tuple[str, object]]:
         kind = rule.kind_of(name)
         if name == ("header", b"cookie") and name not in rule.fields:
             continue
-        if kind is Kind.SELECTING or name in plan.rules.sameness.include:
+        if kind is Kind.SELECTING or name in plan.rules.identity.include:
             meaning = "part of the request"
         elif rule.kind in _COMPARED:
             meaning = "harmless" if kind is Kind.HARMLESS else _COMPARED[rule.kind]

@@ -63,7 +63,7 @@ def try_out(
     if method.upper() not in rules.methods:
         fail(f"the route {rules.route} protects only {', '.join(sorted(rules.methods))}")
     given = {line.partition(":")[0].lower() for line in header or ()}
-    keys = [source.name for source in rules.sameness.key.sources if source.kind == "header"][:1]
+    keys = [source.name for source in rules.identity.key.sources if source.kind == "header"][:1]
     lines = [*(header or ()), *(f"{name}: {{uuid}}" for name in keys if name.lower() not in given)]
 
     def sample() -> tuple[Request, bytes]:

@@ -10,17 +10,17 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gateway.core.http.forwarding import ANSWERED
+from gateway.core.facts import fenced_by
+from gateway.core.http.forwarding import Delivery
 from gateway.core.http.headers import Headers, values_of, without
 from gateway.core.http.request import Request
 from gateway.core.identity.fingerprint import identify
 from gateway.core.problems import Problem
+from gateway.core.records import Meta
 from gateway.core.settling import FenceRule, Given, NotActed
-from gateway.engine.keyed import fenced_by
 from gateway.engine.settling.asking import Fence, Unanswered
 from gateway.http.client.exchange import Exchange, ResponseCut
 from gateway.proxy.route_table import Route
-from gateway.store.encoding import Meta
 
 RACES = 60
 _PATIENCE = 30.0
@@ -278,7 +278,7 @@ class Trials:
     def _new(self) -> _Attempt:
         (request, body), rules = self._sample(), self._route.rules
         try:
-            identity = identify(rules.sameness, request, body)
+            identity = identify(rules.identity, request, body)
         except Problem:
             identity = None
         key, labels = (identity.key, identity.labels or {}) if identity else ("", {})
@@ -318,7 +318,7 @@ class Trials:
         try:
             with contextlib.suppress(TimeoutError, ResponseCut):
                 async with asyncio.timeout(_PATIENCE if hang_up_after is None else hang_up_after + 0.002):
-                    if await upstream.send(exchange, _PATIENCE) is ANSWERED:
+                    if await upstream.send(exchange, _PATIENCE) is Delivery.ANSWERED:
                         while chunk := await exchange.read(_PATIENCE):
                             body += chunk
                         return _Sent(exchange.status, exchange.headers, body, exchange.for_us)

@@ -16,7 +16,7 @@ from gateway.cli.common import Config, HeaderLines, Json, Store, fail, headers_f
 from gateway.cli.records import LIST_HEAD, print_line, print_record
 from gateway.cli.session import Namespace, Yes, with_store
 from gateway.core.life import State
-from gateway.store.contract import Record
+from gateway.core.records import Record
 
 app = typer.Typer(help="Find keys, see whether their requests ran, and settle them.", no_args_is_help=True)
 

@@ -12,6 +12,7 @@ _MEANING = {
     "in_flight": "it is running now",
     "unknown": "it may have run: ask the upstream, then resolve or release it",
     "completed": "it ran",
+    "released": "its next request runs",
     "unreadable": "it is damaged, or from a newer Oncegate, and may have run",
     "operator": "resolved by an operator",
     "fence": "it ran, says the fence",
@@ -50,11 +51,17 @@ def print_record(record: View, file: TextIO | None = None) -> None:
         "Id": record["id"],
         "Response": "erased by an operator" if record["erased"] else record.get("response_error"),
     }
-    print_pairs([(name, value) for name, value in fields.items() if value is not None], file=file)
+    pairs = [(name, value) for name, value in fields.items() if value is not None]
+    print_pairs([*pairs, *(("Released", _release(one)) for one in record["history"])], file=file)
     if response := record.get("response"):
         lines = ["", *(f"{name}: {value}" for name, value in response["headers"]), "", *_body(response)]
         print(*map(printable, lines), sep="\n", file=file)
     print(file=file)
+
+
+def _release(one: View) -> str:
+    status = f" with status {one['status']}" if one["status"] else ""
+    return f"{one['released']} by the {one['by']}, when request {one['request_id']} was {one['was']}{status}"
 
 
 def _body(response: View) -> list[str]:

@@ -10,13 +10,13 @@ from gateway.config.rule_schema import FingerprintSettings, FirstOf, ResponseRul
 from gateway.config.settle_schema import SettleSettings
 from gateway.config.showing import show
 from gateway.config.upstream_schema import UpstreamSettings
-from gateway.core.callers.rule import CallerRule, FieldName, is_stable, parse_field
+from gateway.core.callers.rule import API_CALLER, CallerRule, FieldName, is_stable, parse_field
 from gateway.core.digest import digest
 from gateway.core.http.headers import KEY_HEADERS
 from gateway.core.http.request import split_path
 from gateway.core.identity.content import Ignored, parse_ignored
 from gateway.core.identity.documents import parse_pointer
-from gateway.core.identity.fingerprint import Sameness
+from gateway.core.identity.fingerprint import IdentityRule
 from gateway.core.identity.keys import MAX_LENGTH, KeyRule, parse_source
 from gateway.core.identity.labels import Labels, parse_label, placeholders, query_parameters
 from gateway.core.outcomes import Entry, OutcomeRules, bare_host, parse_entry, parse_statuses
@@ -59,14 +59,15 @@ def _as_list(value: str | list[str]) -> list[str]:
     return [value] if isinstance(value, str) else value
 
 
+def has_presets_key(settings: RuleSettings, preset: str | None) -> bool:
+    return preset is not None and settings.key == PRESET_SETTINGS[preset].key
+
+
 def key_rule(settings: RuleSettings, preset: str | None = None, pattern: Pattern | None = None) -> KeyRule:
     choices = settings.key.own if isinstance(settings.key, FirstOf) else [settings.key]
-    # A route with a key of its own has said what is the same.
-    within = SUBSCRIPTIONS.get(preset, ()) if preset and settings.key == PRESET_SETTINGS[preset].key else ()
     return KeyRule(
         tuple(tuple(map(parse_source, _as_list(choice))) for choice in choices),
         lenient=preset is not None,
-        within=tuple(map(parse_source, within)),
         max_length=MAX_LENGTH if preset else settings.max_key_length,
         pattern=pattern,
         generates=settings.generates_keys and settings.mode == "enforce",
@@ -89,9 +90,7 @@ def caller_rule(settings: RuleSettings, key: KeyRule) -> CallerRule:
         claim = FieldName("claim", jwt.claim.encode())
         return CallerRule(kind="jwt", stable=stable, fields=(claim,), harmless=harmless, token=parse_field(jwt.from_))
     if auth := caller.auth:
-        return CallerRule(
-            kind="auth", stable=stable, fields=(FieldName(auth.id, auth.url.encode()),), harmless=harmless
-        )
+        return CallerRule(kind="auth", stable=stable, fields=(API_CALLER,), harmless=harmless, asks=(auth.url, auth.id))
     fields = tuple(map(parse_field, caller.fields or ()))
     if caller.stable is None:
         # Where equal requests of different people are the rule, a guard would have them block each other.
@@ -180,19 +179,21 @@ def compile_rules(settings: RuleSettings, place: Placement) -> Rules:
     lookup, looked_up_by = (settle.url, settle.sources) if isinstance(settle, LookupRule) else (None, ())
     labels = {name: parse_label(text) for name, text in settings.labels.items()}
     fingerprint = settings.fingerprint if isinstance(settings.fingerprint, FingerprintSettings) else _WHOLE_REQUEST
-    scoped = preset is not None or key.kinds != {"header"}
+    # A route with a key of its own has said what is the same.
+    subscription = SUBSCRIPTIONS.get(preset or "", []) if has_presets_key(settings, preset) else []
     return Rules(
         route=place.name,
         path=place.path,
+        host=place.pattern.host,
         version=digest(place.path, show("", settings))[:4].hex(),
         mode=settings.mode,
-        webhook=preset is not None,
+        preset=preset,
         methods=frozenset(settings.methods),
-        sameness=Sameness(
+        identity=IdentityRule(
             key=key,
-            scoped=scoped,
-            per_endpoint=settings.key_scope == "endpoint" and not scoped,
-            compare=settings.fingerprint != "none",
+            per_endpoint=settings.key_scope == "endpoint" or preset is not None or key.kinds != {"header"},
+            subscription=tuple(map(parse_source, subscription)),
+            compares_content=settings.fingerprint != "none",
             ignore=_ignored(fingerprint),
             include=tuple(sorted(set(map(parse_field, fingerprint.include)))),
             per_url=preset is not None,

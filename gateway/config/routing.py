@@ -10,6 +10,7 @@ from gateway.config.compiling import (
     Placement,
     caller_rule,
     compile_rules,
+    has_presets_key,
     hosts_of,
     instances_of,
     key_rule,
@@ -23,6 +24,7 @@ from gateway.config.settle_schema import SettleSettings
 from gateway.config.upstream_schema import UpstreamSettings
 from gateway.config.values import show_duration
 from gateway.core.identity.labels import parse_label, placeholders
+from gateway.core.identity.older.routes import OlderRoute
 from gateway.core.routing.patterns import Pattern, Router, parse_pattern
 from gateway.core.rules import Rules
 
@@ -34,6 +36,13 @@ class Plan(NamedTuple):
     settings: RuleSettings
     rules: Rules
     upstream: UpstreamSettings
+
+    @property
+    def older_route(self) -> OlderRoute:
+        rules, presets_key = self.rules, has_presets_key(self.settings, self.rules.preset)
+        return OlderRoute(
+            rules.path, rules.host, rules.methods, rules.preset, presets_key, rules.identity, rules.caller
+        )
 
     @property
     def jwt(self) -> Jwt | None:

@@ -69,7 +69,9 @@ class SettleSettings(Section):
         None, "You vouch that no request acts later than this, so a key that is still absent then is released."
     )
     attempts: Annotated[int, whole(1, 10)] = setting(
-        2, "How often in all a request is sent while its client waits, if each attempt is proven not to have acted."
+        2,
+        "How often in all a key is sent while its client waits, if each attempt is proven not to have acted. "
+        "After that, each retry is sent once.",
     )
 
     @model_validator(mode="after")

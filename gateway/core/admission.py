@@ -6,7 +6,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 
 from gateway.core.errors import messages
-from gateway.core.http.request import PERCENT, Request, split_path
+from gateway.core.http.request import Request, split_path
 from gateway.core.identity.documents import Body
 from gateway.core.identity.fingerprint import Identity, identify
 from gateway.core.problems import Problem
@@ -59,7 +59,7 @@ def admit_head(rules: Rules, request: Request) -> Pass | Refuse | ReadBody:
         return Pass(f"{request.method} is not in methods")
     if request.websocket:
         return _WEBSOCKET
-    key, key_rule = None, rules.sameness.key
+    key, key_rule = None, rules.identity.key
     if not key_rule.needs_body:
         try:
             key = key_rule.find(request, None)
@@ -77,7 +77,7 @@ def admit_size(rules: Rules, size: int) -> Refuse | None:
 
 def admit_body(rules: Rules, request: Request, body: Body, *, key: list[str] | None) -> Admission:
     try:
-        identity = identify(rules.sameness, request, body, key=key)
+        identity = identify(rules.identity, request, body, key=key)
         if identity is None:
             return _without_key(rules)
         if key is None and not identity.generated:
@@ -109,7 +109,7 @@ def refuse_target(request: Request, rules: Rules) -> None:
                 raise Problem("bad_request", "The path may not climb above its root with '..'.")
             depth += b".." not in names and any(name not in (b"", b".") for name in names)
     for fence in rules.reserved:
-        if PERCENT in path or fence[-1] in path:
+        if b"%" in path or fence[-1] in path:
             if (*rules.prefix, *split_path(b"/".join(_names(path)).lower())) in rules.reserved:
                 raise Problem("path_reserved", "This path is for the gateway alone.")
             return

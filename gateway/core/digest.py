@@ -1,7 +1,6 @@
 """Digests as records hold them. Changing one forgets every stored key."""
 
 from hashlib import sha256
-from zlib import crc32
 
 import msgspec
 
@@ -16,8 +15,3 @@ def digest(*parts: object) -> bytes:
 def key_digest(key: str) -> bytes:
     """Where a key's records are filed. Operators find them by this alone."""
     return sha256(key.encode(errors="surrogateescape")).digest()[:16]
-
-
-def checksum(*parts: object) -> bytes:
-    """8 bytes at half a digest's cost, for where a collision can only get a request refused."""
-    return crc32(_encode(parts)).to_bytes(8)

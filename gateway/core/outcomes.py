@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 import msgspec
 
-from gateway.core.http.headers import TOKEN, Headers, tokens, values_of
+from gateway.core.http.headers import TOKEN, Headers, from_lines, tokens, values_of
 from gateway.core.http.request import Request, split_path
 from gateway.core.identity import documents
 from gateway.core.identity.content import unzip
@@ -61,9 +61,13 @@ def parse_entry(text: str) -> Entry:
 
 class Response(msgspec.Struct, frozen=True, gc=False):
     status: int
-    headers: Headers
+    lines: bytes
     stated: bytes | None  # its Oncegate-Outcome
     body: bytes | None  # None if it is too large, or no rule asks for it
+
+    @property
+    def headers(self) -> Headers:
+        return from_lines(self.lines)
 
 
 class OutcomeRules:
@@ -88,8 +92,6 @@ class OutcomeRules:
         self.body_statuses = {
             status for status, rules in self._by_status.items() if any(entry.pointer for entry, _ in rules)
         }
-        # The usual ones that need no judging: it has acted, unless the API says otherwise.
-        self.plain_statuses = {status for status in range(200, 210) if status not in self._by_status}
 
     def judge(self, request: Request, response: Response) -> Outcome:
         """The first that applies: the API's word, a fence's 5xx, `release_on`, `unknown_on`. Otherwise it acted."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gateway.core.callers.rule import CallerRule
-from gateway.core.identity.fingerprint import Sameness
+from gateway.core.identity.fingerprint import IdentityRule
 from gateway.core.outcomes import OutcomeRules
 from gateway.core.settling import FenceRule, LookupRule
 from gateway.core.templates import Template
@@ -13,11 +13,12 @@ from gateway.core.templates import Template
 class Rules:
     route: str
     path: str  # as written
+    host: bytes | None
     version: str  # it changes with any of the route's settings
     mode: str
-    webhook: bool  # it has a preset
+    preset: str | None
     methods: frozenset[str]
-    sameness: Sameness
+    identity: IdentityRule
     require_key: bool
     caller: CallerRule
     ttl: float

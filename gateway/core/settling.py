@@ -11,11 +11,6 @@ from gateway.core.http.headers import BODILESS, HOP_BY_HOP, Headers, parse_line,
 from gateway.core.identity import documents
 from gateway.core.identity.documents import Pointer
 from gateway.core.identity.keys import Source
-from gateway.core.life import BY_OPERATOR
-
-# The tokens of settled records. No owner has them.
-SETTLED_BY = {BY_OPERATOR: "operator", b"\1" * 12: "fence", b"\2" * 12: "lookup"}
-TOKEN_OF = {name: token for token, name in SETTLED_BY.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,30 +1,29 @@
-"""A keyed request's way through the tables of core/life.py."""
+"""Carries out the steps that core/decide.py names for a keyed request. It decides nothing itself."""
 
 import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from gateway.config.schema import Settings
+from gateway.core.decide import NEW_KEY, Decision, LastAttempt, Step, without_retry
 from gateway.core.errors import messages
-from gateway.core.life import Past, Step
+from gateway.core.problems import Problem
 from gateway.engine.attempt import Attempt
-from gateway.engine.claimant import NO_WAY, NOT_ASKED, Claimant
-from gateway.engine.claims import Claims
-from gateway.engine.holding import Holding
-from gateway.engine.keyed import KeyedRequest, claim_for
-from gateway.engine.ownership import Ownership
+from gateway.engine.duplicates import WaitingDuplicates
+from gateway.engine.foreground_settler import ForegroundSettler
+from gateway.engine.keyed import KeyedRequest
+from gateway.engine.leases import Lease, Leases
+from gateway.engine.outages import HeldRequests
+from gateway.engine.records import KeyRecords
 from gateway.engine.replay import Replays
 from gateway.engine.settling.marks import NO_ECHO, Audit, Marks
 from gateway.engine.settling.settler import Settler
-from gateway.engine.settling.waiting import SettlingWait, back_off
-from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
-from gateway.engine.waiters import Waiters, Waiting
-from gateway.store.contract import StoreUnavailable, Unreadable, observed
-from gateway.store.encoding import decode_meta
+from gateway.store.contract import StoreUnavailable, Unreadable
+from gateway.telemetry.log import event
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.trace import Trace
-
-_CLAIM, _SEND, _REPLAY = Step.CLAIM, Step.SEND, Step.REPLAY  # an enum's members are slow to look up
 
 
 class NoStore(Exception):
@@ -32,78 +31,79 @@ class NoStore(Exception):
 
 
 class Engine:
-    def __init__(self, storage: Storage, settings: Settings, metrics: Metrics, *, places: int) -> None:
-        """`places` is how many requests may be in flight."""
-        self.holding = Holding(most=places // 2)
-        self._namespace = settings.store.namespace
-        self._lease = int(settings.store.lease * 1000)
-        self._marks = Marks(storage.store, self._namespace)
+    def __init__(self, storage: Storage, settings: Settings, metrics: Metrics, *, max_in_flight: int) -> None:
+        self.namespace = settings.store.namespace
+        self.held = HeldRequests(most=max_in_flight // 2)
+        self.duplicates = WaitingDuplicates(storage)
+        self.leases = Leases(storage, settings.store.lease, on_finished=self.duplicates.wake)
+        self.records = KeyRecords(storage, self.leases, max_pending=settings.limits.max_in_flight)
+        self._replays = Replays(storage)
+        self._marks = Marks(storage.store, self.namespace)
         self._audit = Audit(self._marks, metrics, workers=settings.workers)
-        self._settling = SettlingWait(storage, Settler(storage, self._marks, metrics))
-        self.replays = Replays(storage)
-        self.waiters = Waiters(storage)
-        self.ownership = Ownership(storage, settings.store.lease, on_settled=self.waiters.poke)
-        self.claims = Claims(
-            storage, ownership=self.ownership, waiters=self.waiters, max_pending=settings.limits.max_in_flight
-        )
+        self._settler = ForegroundSettler(storage, Settler(storage, self._marks, metrics))
 
-    async def protect(self, keyed: KeyedRequest, sink: ResponseSink, trace: Trace) -> None:
-        """Takes the steps that STEPS names, until one of them answers. Nothing else sends a protected request.
+    async def protect(
+        self, keyed: KeyedRequest, new_attempt: Callable[[KeyedRequest, Lease, Leases], Attempt] = Attempt
+    ) -> None:
+        """Nothing else sends a protected request.
 
-        Raises Problem for the gateway's own answers, and NoStore if the key's record could not be looked for.
+        Raises Problem for the gateway's own answers, and NoStore if the key's records could not be looked for.
         """
-        claim = claim_for(keyed, self._namespace, self._lease)
-        claimant = Claimant(keyed, claim, sink.client, trace, monotonic() + keyed.rules.wait)
-        claims, outage, step = self.claims, keyed.upstream.outage, _CLAIM
         attempt: Attempt | None = None  # the last one
-        if claim.generated:
-            sink.reword = claimant.without_retry
+        keyed.wait_until = monotonic() + keyed.facts.rules.wait
+        if keyed.facts.identity.generated:
+            keyed.sink.reword = partial(without_retry, keyed.progress)
         try:
+            decision = NEW_KEY
+            if self.records.must_read_first(keyed):
+                await self.records.read_first(keyed)
+                decision = keyed.decide()
             while True:
-                if step is _CLAIM:
-                    await claims.take(claimant, outage=outage.since)
-                elif step is _REPLAY:
-                    await self.replays.send(claimant, sink)
-                    return await claims.forget(claimant) if claim.generated else None
-                elif step is _SEND:
-                    if attempt:
-                        attempt.close()
-                    async with (attempt := Attempt(self.ownership, claimant, sink)):
-                        await attempt.send()
-                        if attempt.escaped_fence:
-                            await self._marks.set(decode_meta(claimant.claim.meta), NO_ECHO)
-                    if not attempt.was_sent:
-                        claimant.start_again(NO_WAY)
-                    elif attempt.awaits_settling:
-                        claimant.past, claimant.give_up = Past.IN_DOUBT, monotonic() + keyed.rules.wait
-                        await claims.look(claimant)
-                    else:
-                        await attempt.answer()
-                        return self._audit.offer(keyed, claimant.claim) if attempt.surely_acted else None
-                elif step is Step.HOLD:
-                    if not await claimant.hold(self.holding):
+                keyed.trace.decision = decision.reason
+                match decision.step:
+                    case Step.RUN:
+                        if lease := await self.records.claim(keyed, decision):
+                            if attempt:
+                                attempt.close()
+                            attempt = new_attempt(keyed, lease, self.leases)
+                            async with attempt:
+                                await attempt.send()
+                                if attempt.escaped_fence:
+                                    await self._marks.set(keyed.facts.meta, NO_ECHO)
+                            if await self._answer_if_clear(keyed, attempt):
+                                return None
+                    case Step.REPLAY:
+                        await self._replays.send(keyed, decision.record)
+                        if keyed.facts.identity.generated:
+                            await self.records.forget(decision.record)
                         return None
-                elif step is Step.TAKE_OVER:
-                    await claims.take(claimant, over=True, outage=outage.since)
-                elif step is Step.WAIT:
-                    await claims.wait(claimant)
-                elif step is Step.SETTLE:
-                    proof = await self._settling.ask(claimant)
-                    if attempt and claimant.past is Past.IN_DOUBT:
-                        past = claimant.learn(proof, own_error=attempt.has_own_error)
-                        if past is Past.RELEASED and not await back_off(claimant):
+                    case Step.LOAD:
+                        await self._replays.load(keyed, decision.record)
+                    case Step.WAIT:
+                        if (found := await self.duplicates.wait(keyed, decision.record)) is not None:
+                            self.records.keep(keyed, found)
+                    case Step.HOLD:
+                        if not await self._hold(keyed):
                             return None
-                    await claims.look(claimant)
-                elif step is Step.OWN_ANSWER:
-                    assert attempt
-                    return await attempt.answer(released=claimant.past is Past.FAILED)
-                else:
-                    raise claimant.refusal(step)
-                step = claimant.next_step()
+                    case Step.SETTLE:
+                        if not await self._settler.ask(keyed, decision.about, attempt):
+                            return None
+                        await self.records.read(keyed)
+                    case Step.READ_OLDER:
+                        keyed.facts.older = await keyed.older_facts(keyed.facts, None)
+                        await self.records.read(keyed)
+                    case Step.OWN_ANSWER:
+                        assert attempt
+                        return await attempt.answer(released=keyed.progress.last_attempt is LastAttempt.FAILED)
+                    case Step.GIVE_UP | Step.REFUSE:
+                        raise _refusal(keyed, decision)
+                decision = keyed.decide()
         except StoreUnavailable as error:
-            if claimant.past is not Past.UNSENT:  # it may be neither forwarded nor called unsent
+            if (
+                keyed.progress.last_attempt is not LastAttempt.NONE_SENT
+            ):  # it may be neither forwarded nor called unsent
                 raise messages.pending() from None
-            if claimant.found is NOT_ASKED and not isinstance(error, Unreadable):
+            if not keyed.has_seen_a_record and not isinstance(error, Unreadable):
                 raise NoStore from None
             raise
         except asyncio.CancelledError:  # the drain has run out
@@ -114,15 +114,49 @@ class Engine:
             if attempt:
                 attempt.close()
 
-    def observed_claimant(self, keyed: KeyedRequest, client: Waiting, trace: Trace) -> Claimant:
-        """As `protect` would begin, in the namespace of `mode: observe`."""
-        claim = claim_for(keyed, observed(self._namespace), self._lease)
-        return Claimant(keyed, claim, client, trace, give_up=monotonic() + keyed.rules.wait)
+    async def _answer_if_clear(self, keyed: KeyedRequest, attempt: Attempt) -> bool:
+        """False if the attempt was not sent, or has to be settled first. The request's progress then says which."""
+        if not attempt.was_sent:
+            keyed.records, keyed.progress.upstream_down = [], True
+            return False
+        if attempt.awaits_settling:
+            keyed.progress.last_attempt, keyed.progress.token = LastAttempt.IN_DOUBT, attempt.claim.token
+            keyed.wait_until = monotonic() + keyed.facts.rules.wait
+            await self.records.read(keyed)
+            return False
+        await attempt.answer()
+        if attempt.surely_acted:
+            self._audit.offer(keyed.facts.meta, attempt.claim.token, keyed.fences)
+        return True
+
+    async def _hold(self, keyed: KeyedRequest) -> bool:
+        """False if its client has left. The time does not count against its `wait`."""
+        started, outage, seconds = monotonic(), keyed.upstream.outage, keyed.facts.rules.reconnect_for
+        keyed.held_since = keyed.held_since or started
+        if not await self.held.wait(outage, keyed.sink.client, keyed.trace, since=keyed.held_since, seconds=seconds):
+            return False
+        keyed.wait_until += monotonic() - started
+        await self.records.read(keyed)
+        return True
 
     async def close(self, seconds: float) -> None:
         """Gives unwritten responses `seconds` more to reach the store."""
-        await self.ownership.close(seconds)
-        await self._settling.close()
+        await self.leases.close(seconds)
+        await self._settler.close()
         await self._audit.close()
         await self._marks.close()
-        await self.waiters.close()
+        await self.duplicates.close()
+
+
+def _refusal(keyed: KeyedRequest, decision: Decision) -> Problem:
+    """The client's answer. What the operator needs to know goes to the log."""
+    facts, trace = keyed.facts, keyed.trace
+    if decision.diagnosis:
+        trace.diagnosis, trace.request, trace.rules = decision.diagnosis, facts.request, facts.rules
+    if decision.step is Step.GIVE_UP:
+        trace.attempts_spent = True
+        message = "A request has used up its attempts, and none got an answer. It may be what stops the API"
+        names = {"key": facts.meta.key, "route": facts.meta.route, "request_id": facts.meta.request_id}
+        event("attempts_spent", message, logging.WARNING, **names, attempts=keyed.progress.attempts)
+    assert decision.problem
+    return decision.problem

@@ -31,7 +31,7 @@ class ResponseSink(msgspec.Struct, gc=False):
         self._trace.status = status
         return self.client.send({"type": "http.response.start", "status": status, "headers": headers})
 
-    def write(self, body: bytes | memoryview, more: bool = False) -> Awaitable[None]:
+    def write(self, body: bytes | memoryview, *, more: bool = False) -> Awaitable[None]:
         """Waits for a slow client only if there is `more`."""
         return self.client.send({"type": "http.response.body", "body": body, "more_body": more})
 
@@ -57,12 +57,12 @@ async def stream(exchange: Exchange, sink: ResponseSink, silence: float) -> None
     """The rest of a started response, at the client's pace. It ends early if the client leaves."""
     chunk = exchange.take()
     while not exchange.done:
-        await sink.write(chunk, True)
+        await sink.write(chunk, more=True)
         if sink.client.gone:
             return
         chunk = await exchange.read(silence)
     if exchange.still_sending:  # the end of the response would end the client's upload too
-        await sink.write(chunk, True)
+        await sink.write(chunk, more=True)
         await exchange.finish_sending()
         chunk = b""
     await sink.write(chunk)
@@ -98,12 +98,12 @@ class Relay:
         await sink.start(exchange.status, exchange.headers)
         sent = 0
         if not self._allowed:
-            await sink.write(b"", True)  # an event stream's head must not wait for its first event
+            await sink.write(b"", more=True)  # an event stream's head must not wait for its first event
         while not sink.client.gone:
             if sent < self._allowed:
                 chunk = await self._recording.read(sent, min(self._allowed - sent, IN_MEMORY))
                 sent += len(chunk)
-                await sink.write(chunk, True)
+                await sink.write(chunk, more=True)
             elif self._last:
                 return
             else:

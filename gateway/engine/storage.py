@@ -7,10 +7,10 @@ from collections.abc import Awaitable
 from time import monotonic
 from typing import TypeVar
 
-from gateway.core.life import Claim, Verdict
-from gateway.engine.witness import Witness
-from gateway.store.contract import Found, Store, StoreUnavailable
-from gateway.store.encoding import Sealer
+from gateway.core.records import Claim
+from gateway.engine.losses import LossDetector
+from gateway.store.contract import Store, StoreUnavailable
+from gateway.store.encoding import Sealer, decode_meta
 from gateway.telemetry.log import Throttled
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.trace import Trace
@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 # A large response is in memory several times over while it is stored or loaded.
 _LARGE_AT_ONCE = 2
-_FREE = Found(Verdict.FREE)
 
-COUNT_FROM, REFUSE_FROM = 0.8, 0.9
+# How full the store is when the quota begins to count, and to refuse.
+_COUNT_FROM, _REFUSE_FROM = 0.8, 0.9
 # What a record takes beside its response.
-RECORD = 512
+_RECORD = 512
 _HALF_LIFE = 30.0
 _SMALL = 64 * 1024
 _MAX_CALLERS = 10_000
@@ -59,8 +59,8 @@ class Storage:
         self.sealer = sealer
         self._metrics = metrics
         self.large = asyncio.Semaphore(_LARGE_AT_ONCE)
-        self.quota = Quota()
-        self.witness = Witness(store, metrics)
+        self._quota = Quota()
+        self.losses = LossDetector(store, metrics)
         self.failing = False
         self._errors = Throttled()
 
@@ -69,18 +69,13 @@ class Storage:
         try:
             result = await pending
         except BaseException as error:
-            self.note(operation, started, trace, error=error)
+            self.note(operation, started, trace, error)
             raise
         self.note(operation, started, trace)
         return result
 
-    async def peek(self, claim: Claim, trace: Trace | None = None) -> Found:
-        """Its verdict is never CLAIMED, so nothing can be sent on the strength of it."""
-        found = await self.run("peek", self.store.peek(claim), trace)
-        return _FREE if found.verdict is Verdict.CLAIMED else found
-
-    def note(self, operation: str, started: float, trace: Trace | None, *, error: BaseException | None = None) -> None:
-        """For the two operations of every request, which can't afford `run`'s coroutine."""
+    def note(self, operation: str, started: float, trace: Trace | None, error: BaseException | None = None) -> None:
+        """A store call has ended."""
         seconds = monotonic() - started
         if trace:
             trace.store += seconds
@@ -92,6 +87,20 @@ class Storage:
         elif isinstance(error, StoreUnavailable):
             self.failing = True
             self.report(operation, error)
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return (self.store.fullness or 0) >= _REFUSE_FROM
+
+    def count_toward_quota(self, claim: Claim, response_size: int) -> None:
+        if (self.store.fullness or 0) >= _COUNT_FROM:
+            self._quota.count(decode_meta(claim.meta).caller, _RECORD + response_size)
+
+    def is_over_quota(self, caller: bytes) -> bool:
+        over = self.is_nearly_full and self._quota.is_over(caller)
+        if over:
+            self._quota.count(caller, _RECORD)  # so that it stays the busiest while it keeps trying
+        return over
 
     def report(self, operation: str, error: StoreUnavailable) -> None:
         self._metrics.store_errors[operation] += 1

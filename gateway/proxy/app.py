@@ -16,9 +16,9 @@ from gateway.engine.engine import Engine, NoStore
 from gateway.engine.sink import ResponseSink
 from gateway.http.asgi import Client, Receive, Scope, Send
 from gateway.proxy.asgi_adapter import AsgiClient
-from gateway.proxy.body_worker import Examiner
-from gateway.proxy.identifying import Unidentified
-from gateway.proxy.observing import observe
+from gateway.proxy.body_worker import BodyWorker
+from gateway.proxy.identifying import IncomingRequest
+from gateway.proxy.observing import Observation
 from gateway.proxy.passing import Forwarding
 from gateway.proxy.route_table import RouteTable
 from gateway.proxy.upload import ClientLeft, Upload
@@ -37,12 +37,12 @@ def _new_request_id() -> str:
 
 class Proxy:
     def __init__(
-        self, routes: RouteTable, *, engine: Engine, examiner: Examiner, reporter: Reporter, limits: Limits
+        self, routes: RouteTable, *, engine: Engine, body_worker: BodyWorker, reporter: Reporter, limits: Limits
     ) -> None:
         self.routes = routes
         self.in_flight = 0
         self._engine = engine
-        self._examiner = examiner
+        self._body_worker = body_worker
         self._report = reporter.add
         self._traces_steps = reporter.export is not None
         self._max_in_flight = limits.max_in_flight
@@ -84,20 +84,20 @@ class Proxy:
             upload = Upload(request, client, self._budget)
             step = admit_head(rules, request)
             if not isinstance(step, Pass):
-                unidentified = Unidentified(request, route, upload, self._examiner, trace)
+                incoming = IncomingRequest(request, route, upload, self._body_worker, sink, trace)
                 if rules.mode == "observe":
-                    await observe(self._engine, unidentified, step, sink=sink, trace=trace)
+                    await Observation(self._engine, incoming).run(step)
                     return
                 if isinstance(step, Refuse):
                     raise step.problem
                 # Requests that came together take each step together, while its code is in the CPU's cache.
                 if client.batched:
                     await next_turn()
-                if keyed := await unidentified.identify(step):
+                if keyed := await incoming.identify(step, self._engine.namespace):
                     if client.batched:
                         await next_turn()
                     try:
-                        await self._engine.protect(keyed, sink, trace)
+                        await self._engine.protect(keyed)
                         return
                     except NoStore:
                         if not rules.forward_on_store_error:
@@ -105,7 +105,7 @@ class Proxy:
                         sink.reword = None
             elif step is KEYLESS and rules.mode == "observe":
                 trace.reason = NO_KEY
-            await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run(self._engine.holding)
+            await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run(self._engine.held)
         except Problem as problem:
             sink.rules = sink.rules or self.routes.rules[-1]
             await sink.refuse(problem.detached())

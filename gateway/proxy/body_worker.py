@@ -37,7 +37,7 @@ _PENALTY = 30
 _DEADLINE = 10.0
 
 
-class Examiner:
+class BodyWorker:
     """One body at a time, which bounds the memory. The worker starts when it is first needed."""
 
     def __init__(self) -> None:

@@ -1,37 +1,37 @@
-"""The steps of admission that need I/O: reading the body, and finding out who the caller is."""
+"""The steps from a request to its facts that need I/O: reading the body, and finding out who the caller is."""
 
 import msgspec
 
-from gateway.aio.tasks import next_turn
 from gateway.core.admission import Protect, ReadBody, Refuse, admit_body, admit_size
 from gateway.core.callers.rule import Caller
 from gateway.core.errors import messages
+from gateway.core.facts import Facts, facts_of
 from gateway.core.http.request import Request
-from gateway.core.identity.content import is_zipped
-from gateway.core.identity.fingerprint import Identity
-from gateway.core.identity.older import older_names
-from gateway.core.life import Older
+from gateway.core.identity.older.formats import OlderFacts, joined_key, older_facts
+from gateway.core.identity.older.routes import route_of
 from gateway.core.problems import Problem
 from gateway.engine.keyed import KeyedRequest
-from gateway.proxy.body_worker import Examiner
+from gateway.engine.sink import ResponseSink
+from gateway.proxy.body_worker import BodyWorker
 from gateway.proxy.route_table import Route
 from gateway.proxy.upload import Upload
 from gateway.telemetry.trace import Trace
 
 # A generated key's response goes to no other request, so it doesn't matter who sent it.
-_NOBODY = Caller([], {})
+_NOBODY = Caller(None, {})
 
 
-class Unidentified(msgspec.Struct, frozen=True, gc=False):
-    """A request whose head has not ruled out that it is protected. Its methods raise Problem to refuse it."""
+class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
+    """One whose head has not ruled out that it is protected. Its methods raise Problem to refuse it."""
 
     request: Request
     route: Route
     upload: Upload
-    examiner: Examiner
+    body_worker: BodyWorker
+    sink: ResponseSink
     trace: Trace
 
-    async def identify(self, step: ReadBody) -> KeyedRequest | None:
+    async def identify(self, step: ReadBody, namespace: str) -> KeyedRequest | None:
         """None if the request is to pass through."""
         request, route, upload = self.request, self.route, self.upload
         rules, body = route.rules, upload.spool
@@ -39,41 +39,38 @@ class Unidentified(msgspec.Struct, frozen=True, gc=False):
         caller = await route.callers.identify(request) if step.key and route.callers else None
         if not upload.complete or body.size > rules.max_request_size:
             try:
-                await self.read()
+                await self.read_body()
             except Problem as problem:
                 if step.keyless and problem.code == "request_too_large":
                     return None
                 raise
-        if body.file or (b"content-encoding" in request.fields and is_zipped(request)):
-            admission = await self.examiner.run(admit_body, rules, request, upload, key=step.key)
+        if body.file or b"content-encoding" in request.fields:
+            admission = await self.body_worker.run(admit_body, rules, request, upload, key=step.key)
         else:
             admission = admit_body(rules, request, bytes(body.data), key=step.key)
+        if isinstance(admission, Refuse):
+            raise admission.problem
         if not isinstance(admission, Protect):
-            if isinstance(admission, Refuse):
-                raise admission.problem
             return None
-        identity = admission.identity
-        self.trace.key = identity.key
-        if upload.client.batched:  # as in `Proxy.serve`: the fingerprint's code and the caller's each get a turn
-            await next_turn()
-        if identity.generated:
+        self.trace.key = admission.identity.key
+        if admission.identity.generated:
             caller = _NOBODY
         elif caller is None:
             caller = await route.callers.identify(request) if route.callers else rules.caller.identify(request)
         return KeyedRequest(
-            request=request,
+            facts=facts_of(request, rules, admission.identity, caller),
             body=body,
-            rules=rules,
+            namespace=namespace,
             upstream=route.upstream,
-            identity=identity,
-            caller=caller,
-            older_names=self._older_names,
-            fence_for=route.fences.find,
+            fences=route.fences,
             lookup_server=route.lookup_server,
-            joined_key=rules.sameness.key.as_joined(request, identity.key),
+            older_facts=self._older_facts,
+            joined_key=joined_key(rules.identity.key, request, admission.identity.key),
+            sink=self.sink,
+            trace=self.trace,
         )
 
-    async def read(self) -> None:
+    async def read_body(self) -> None:
         rules = self.route.rules
         try:
             size = await self.upload.read_up_to(rules.max_request_size, self.trace)
@@ -82,14 +79,7 @@ class Unidentified(msgspec.Struct, frozen=True, gc=False):
         if refusal := admit_size(rules, size):
             raise refusal.problem
 
-    async def _older_names(self, caller: Caller, identity: Identity) -> tuple[Older, ...]:
-        rules = self.route.rules
-        return await self.examiner.run(
-            older_names,
-            rules.sameness,
-            self.request,
-            self.upload,
-            identity=identity,
-            caller_rule=rules.caller,
-            caller=caller,
-        )
+    async def _older_facts(self, facts: Facts, joined: str | None) -> OlderFacts:
+        route = route_of(self.request, self.route.older_routes)
+        known = {"identity": facts.identity, "caller": facts.caller, "joined": joined}
+        return await self.body_worker.run(older_facts, route, self.request, self.upload, **known)

@@ -2,21 +2,19 @@
 
 import logging
 from asyncio import CancelledError, sleep
-from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from msgspec.structs import replace
 
 from gateway.core.errors import messages
 from gateway.core.http import cors
-from gateway.core.http.forwarding import ANSWERED, NOT_SENT, forwards_left, with_one_forward_less
+from gateway.core.http.forwarding import Delivery, forwards_left, with_one_forward_less
 from gateway.core.http.headers import to_lines
 from gateway.core.http.request import Request
 from gateway.core.http.selectors import METHOD_OVERRIDES
-from gateway.core.life import PASSING, Miss, Step
 from gateway.core.problems import Problem
 from gateway.core.routing.matching import preflighted_method
-from gateway.engine.holding import Holding
+from gateway.engine.outages import HeldRequests
 from gateway.engine.sink import ResponseSink, stream
 from gateway.http.client.exchange import Exchange, Framing, ResponseCut, signs_in
 from gateway.proxy.route_table import Route
@@ -32,8 +30,6 @@ _FRAMING_HEADERS = {"length": b"", "chunked": b"Transfer-Encoding: chunked\r\n",
 
 
 class Forwarding:
-    __slots__ = ("_allow", "_request", "_route", "_sent_at", "_sink", "_trace", "_upload", "exchange")
-
     def __init__(self, request: Request, route: Route, *, upload: Upload, sink: ResponseSink, trace: Trace) -> None:
         self._request = request
         self._route = route
@@ -57,11 +53,11 @@ class Forwarding:
         if left := forwards_left(request):
             headers = with_one_forward_less(headers, left)
         if rules.mode != "off" and preflighted_method(request) in rules.methods:
-            headers, self._allow = cors.split_preflight(headers, rules.sameness.key.headers)
+            headers, self._allow = cors.split_preflight(headers, rules.identity.key.headers)
         return replace(request, headers=headers)
 
-    async def run(self, holding: Holding, on_head: Callable[[], Awaitable[None]] | None = None) -> None:
-        """With `on_head` it calls that first, goes on if the client leaves, and leaves hanging up to its caller."""
+    async def run(self, held: HeldRequests, *, observed: bool = False) -> None:
+        """If it is `observed`, the exchange goes on when the client leaves, and the caller has to end it."""
         if self._request.method in ("OPTIONS", "TRACE") and forwards_left(self._request) == 0:
             self._trace.outcome = "passed"  # to its last stop. We don't echo a TRACE, which would show credentials.
             await self._sink.respond(200 if self._request.method == "OPTIONS" else 501, b"Content-Length: 0\r\n", b"")
@@ -70,15 +66,13 @@ class Forwarding:
         try:
             body = self._upload.in_one_piece()
             exchange.body = await self._upload.to_forward() if body is None else body
-            if not on_head:
+            if not observed:
                 sink.client.on_leave = exchange.abort_if_sent
             upstream, self._sent_at = self._route.upstream, monotonic()
-            if upstream.outage.since or await upstream.send(exchange, rules.timeout) is not ANSWERED:
-                await self._go_on(holding, watched=bool(on_head))
+            if upstream.outage.since or await upstream.send(exchange, rules.timeout) is not Delivery.ANSWERED:
+                await self._hold_or_resend(held, observed=observed)
                 exchange = self.exchange
             self._trace.outcome = "passed"
-            if on_head:
-                await on_head()
             if exchange.signs_in:  # a challenge before the body's end would close the client's connection
                 await exchange.finish_sending()
             if self._allow:
@@ -87,7 +81,7 @@ class Forwarding:
             if exchange.done and exchange.status != 101 and not exchange.still_sending:
                 await sink.respond(exchange.status, exchange.lines, exchange.take())
                 return
-            sink.client.on_leave = None if on_head else exchange.abort
+            sink.client.on_leave = None if observed else exchange.abort
             status = exchange.status
             await sink.start(status, exchange.headers + _UPGRADE if status == 101 else exchange.headers)
             await stream(exchange, sink, rules.give_up_after)
@@ -99,28 +93,26 @@ class Forwarding:
             raise messages.unprotected("outcome_unknown", self._request.method) from None
         except CancelledError:  # the drain has run out
             self.exchange.abort()
-            if exchange.delivery is not NOT_SENT:
+            if exchange.delivery is not Delivery.NOT_SENT:
                 await sink.refuse(messages.unprotected("outcome_unknown", self._request.method))
             raise
         finally:
             sink.client.on_leave = None
-            if self.exchange.delivery is not NOT_SENT:
+            if self.exchange.delivery is not Delivery.NOT_SENT:
                 self._trace.upstream_ended(self._sent_at, self.exchange.status, self.exchange.server)
-            if not on_head:
+            if not observed:
                 self.exchange.abort()
 
-    async def _go_on(self, holding: Holding, *, watched: bool) -> None:
-        """Takes the steps that PASSING names, until a response has begun."""
+    async def _hold_or_resend(self, held: HeldRequests, *, observed: bool) -> None:
+        """Until a response has begun. With no record to protect it, only a harmless read is ever sent again."""
         upstream, rules, client = self._route.upstream, self._route.rules, self._sink.client
-        first, held_since, may_resend = self.exchange, 0.0, not watched and self._is_harmless_read
-        while (exchange := self.exchange).delivery is not ANSWERED:
-            lost = not exchange.wire and not exchange.heard and not client.gone
-            step = PASSING[
-                Miss.UNSENT if exchange.delivery is NOT_SENT else Miss.LOST if lost else Miss.OTHER, may_resend
-            ]
-            if step is Step.OWN_ANSWER:
-                raise messages.unprotected("upstream_timeout", self._request.method) if exchange.wire else ResponseCut
-            if step is Step.SEND:
+        first, held_since, may_resend = self.exchange, 0.0, not observed and self._is_harmless_read
+        while (exchange := self.exchange).delivery is not Delivery.ANSWERED:
+            if exchange.delivery is not Delivery.NOT_SENT:
+                if exchange.wire:
+                    raise messages.unprotected("upstream_timeout", self._request.method)
+                if not may_resend or exchange.heard or client.gone:
+                    raise ResponseCut
                 await sleep(_DYING_FOR)
                 if client.gone:
                     raise ClientLeft
@@ -132,11 +124,11 @@ class Forwarding:
                     upstream.outage.begin(self._sent_at, exchange.failure)
                 held_since = held_since or monotonic()
                 outage, seconds = upstream.outage, rules.reconnect_for
-                if not await holding.wait(outage, client, self._trace, since=held_since, seconds=seconds):
+                if not await held.wait(outage, client, self._trace, since=held_since, seconds=seconds):
                     raise ClientLeft
-            client.on_leave = None if watched else self.exchange.abort_if_sent
+            client.on_leave = None if observed else self.exchange.abort_if_sent
             self._sent_at = monotonic()
-            if await upstream.send(self.exchange, rules.timeout) is not NOT_SENT:
+            if await upstream.send(self.exchange, rules.timeout) is not Delivery.NOT_SENT:
                 self._trace.attempts = 1 if self.exchange is first else 2
 
     @property

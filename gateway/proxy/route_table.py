@@ -14,6 +14,7 @@ from gateway.config.routing import Plan, plans
 from gateway.config.schema import Settings
 from gateway.config.upstream_schema import UpstreamSettings
 from gateway.core.http.request import Peer
+from gateway.core.identity.older.routes import OlderRoute
 from gateway.core.routing.matching import Matcher
 from gateway.core.rules import Rules
 from gateway.core.settling import FenceRule, LookupRule
@@ -36,6 +37,7 @@ class Route(msgspec.Struct, frozen=True):
     callers: Callers | None  # None if `rules.caller` can tell by itself
     fences: Fences
     lookup_server: Upstream | None
+    older_routes: list[OlderRoute]  # all of them, since 0.3.0 may have chosen another
 
 
 class RouteTable:
@@ -48,10 +50,12 @@ class RouteTable:
         self.fences = Fences()
         self._tasks = Tasks()
         self._checks: dict[object, tuple[float, asyncio.Task[None]]] = {}
+        self._older_routes: list[OlderRoute] = []
         routes = []
         for plan in plans(settings):
             if plan.upstream not in self._upstreams:
                 self._upstreams[plan.upstream] = Upstream(plan.upstream, before.upstreams if before else ())
+            self._older_routes.append(plan.older_route)
             routes.append((plan.pattern, self._route(plan, before)))
         self.rules = [route.rules for _, route in routes]
         self.names = [rules.route for rules in self.rules]
@@ -72,6 +76,7 @@ class RouteTable:
             callers=self._callers(plan, before),
             fences=self.fences,
             lookup_server=self._serving(settle.url, plan) if isinstance(settle, LookupRule) else None,
+            older_routes=self._older_routes,
         )
 
     def _callers(self, plan: Plan, before: "RouteTable | None") -> Callers | None:

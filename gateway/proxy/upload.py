@@ -17,11 +17,6 @@ class ClientLeft(Exception):
 
 
 class Upload:
-    __slots__ = (
-        "_behind", "_budget", "_request", "_turn", "_unspooled", "_waiting_since", "broken", "client", "complete",
-        "in_memory", "items", "on_disk", "spool",
-    )  # fmt: skip
-
     def __init__(self, request: Request, client: Client, budget: UploadBudget) -> None:
         self._request = request
         self.client = client

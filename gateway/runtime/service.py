@@ -9,7 +9,7 @@ from gateway.config.schema import Settings
 from gateway.engine.engine import Engine
 from gateway.engine.storage import Storage
 from gateway.proxy.app import Proxy
-from gateway.proxy.body_worker import Examiner
+from gateway.proxy.body_worker import BodyWorker
 from gateway.proxy.route_table import RouteTable
 from gateway.runtime.listening import capacity
 from gateway.store.encoding import Sealer
@@ -25,17 +25,17 @@ if TYPE_CHECKING:
 class Service:
     def __init__(self, settings: Settings, log: Log) -> None:
         self._metrics = Metrics()
-        self._examiner = Examiner()
+        self._body_worker = BodyWorker()
         self._spans = _spans()
         self._reporter = Reporter(log, self._metrics, self._spans.export if self._spans else None)
         self.store = make_store(settings.store)
         storage = Storage(self.store, Sealer(settings.store.encryption_keys), self._metrics)
         places = capacity(settings.limits).requests
-        self.engine = Engine(storage, settings, self._metrics, places=places)
+        self.engine = Engine(storage, settings, self._metrics, max_in_flight=places)
         self.proxy = Proxy(
             RouteTable(settings),
             engine=self.engine,
-            examiner=self._examiner,
+            body_worker=self._body_worker,
             reporter=self._reporter,
             limits=settings.limits.model_copy(update={"max_in_flight": places}),
         )
@@ -53,11 +53,11 @@ class Service:
         snapshot = Metrics()
         snapshot.add(self._metrics)
         snapshot.in_flight = self.proxy.in_flight
-        snapshot.waiting = self.engine.waiters.count
-        snapshot.holding = len(self.engine.holding)
-        snapshot.examining = self._examiner.count
-        snapshot.pending_writes = self.engine.ownership.pending
-        snapshot.store_refusal = self.engine.claims.refusal
+        snapshot.waiting = self.engine.duplicates.count
+        snapshot.holding = len(self.engine.held)
+        snapshot.examining = self._body_worker.count
+        snapshot.pending_writes = len(self.engine.leases.retries)
+        snapshot.store_refusal = self.engine.records.refusal
         snapshot.observing = {rules.route for rules in self.proxy.routes.rules if rules.mode == "observe"}
         for upstream in self.proxy.routes.upstreams:
             for group in upstream.groups:
@@ -72,7 +72,7 @@ class Service:
         await self.engine.close(seconds)
         self.proxy.routes.retire()
         await self.store.close()
-        self._examiner.close()
+        self._body_worker.close()
         if self._spans:
             await asyncio.to_thread(self._spans.close)
 

@@ -69,10 +69,10 @@ class Worker:
         self._server.stop_accepting()
         await asyncio.sleep(0.01)  # connections that were accepted just now
         state.closing = True
-        self._service.engine.holding.stop()
+        self._service.engine.held.stop()
         for connection in list(state.connections):
             connection.shutdown()
-        writes = self._service.engine.ownership
+        writes = self._service.engine.leases
         while (state.tasks or state.connections or not writes.idle) and monotonic() < self._deadline:
             await asyncio.sleep(0.02)
         if unfinished := list(state.tasks.values()):

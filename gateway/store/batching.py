@@ -23,7 +23,7 @@ CLOSING = 0.5
 AGAIN = object()  # the result of a call that must wait for a lock
 
 
-class StoreCall(msgspec.Struct, Generic[T]):
+class StoreCall(msgspec.Struct, Generic[T], eq=False):
     op: T
     future: asyncio.Future[Any]
     deadline: float

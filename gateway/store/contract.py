@@ -1,7 +1,7 @@
-"""What the engine and the operators' tools may ask of a store.
+"""What the engine and the operators' tools may ask of a store. A store keeps records, and knows no rule.
 
-Every operation is atomic and reads the store's clock. Those of an owner check its token, and
-repeating one is harmless. Times are in milliseconds.
+Every operation is atomic and reads the store's clock. Whichever finds a lease that has run out starts its grace.
+Times are in milliseconds.
 """
 
 from abc import ABC, abstractmethod
@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.life import Claim, Ref, State, Verdict
+from gateway.core.life import State
+from gateway.core.records import Claim, Record, Ref, Search, Update
 
-# A claim brings back a response up to this size. Larger ones are loaded a few at a time.
+# A read may bring back a response up to this size. Larger ones are loaded a few at a time.
 INLINE = 64 * 1024
 # A call that may carry a large response gets this many times store.timeout, on a connection of its own.
 LARGE_TIMEOUTS = 5
@@ -57,64 +58,27 @@ class Result(StrEnum):
 
 
 async def result_of(change: Awaitable[bool]) -> tuple[Result, StoreUnavailable | None]:
-    """Of `overrule` or `erase`, with the store's failure if there was one."""
+    """Of `overrule`, with the store's failure if there was one."""
     try:
         return Result.DONE if await change else Result.REFUSED, None
     except StoreUnavailable as error:
         return Result.IN_DOUBT if error.maybe_applied else Result.REFUSED, error
 
 
-class Found(msgspec.Struct, frozen=True, gc=False):
-    verdict: Verdict
-    # The rest is of the record that decided it, unless the verdict is BUSY.
-    version: int = 0
-    id: bytes = b""
-    fingerprint: bytes = b""
-    rule: bytes = b""
-    token: bytes = b""
-    status: int = 0
-    since: float = 0
-    meta: bytes = b""
-    payload: bytes | None = None  # None if larger than INLINE, and maybe after MISMATCH
+class ClaimResult(msgspec.Struct, frozen=True, gc=False):
+    granted: bool
+    records: list[Record] = []  # if it was not: what its searches find now
 
 
-class Record(msgspec.Struct, frozen=True, gc=False, kw_only=True):
-    ref: Ref
-    version: int
-    state: State
-    fingerprint: bytes
-    rule: bytes
-    token: bytes
-    created: float
-    since: float  # when it completed or became unknown; else when its lease or grace ends
-    age: float  # how long ago `since` was
-    grace: float  # how long until a lapsed lease counts as unknown; 0 if it has not lapsed
-    expires: float | None
-    status: int
-    meta: bytes
-
-    @property
-    def id(self) -> bytes:
-        return self.ref.id
+GRANTED = ClaimResult(granted=True)
 
 
 def unreadable_record(ref: Ref) -> Record:
     """Stands for one that is damaged or of a newer format. `overrule` can remove it."""
     return Record(
-        ref=ref, version=0, state=State.UNKNOWN, fingerprint=b"", rule=b"", token=b"", created=0, since=0, age=0,
-        grace=0, expires=None, status=0, meta=b"",
+        ref=ref, version=0, state=State.UNKNOWN, fingerprint=b"", group=b"", token=b"", created=0, since=0, status=0,
+        meta=b"",
     )  # fmt: skip
-
-
-class Completion(msgspec.Struct, frozen=True, gc=False):
-    status: int
-    payload: bytes
-    ttl: int
-    token: bytes = bytes(12)  # only for `overrule`: the record's new token, from core/settling.py
-
-    @property
-    def large(self) -> bool:
-        return len(self.payload) > INLINE
 
 
 class Census(NamedTuple):
@@ -135,8 +99,8 @@ class Store(ABC):
         return None
 
     @property
-    def breaks(self) -> int:
-        """How many connections it has lost. Only after one can it have come back older."""
+    def lost_connections(self) -> int:
+        """Only after losing one can it have come back older."""
         return 0
 
     def part_of(self, ref: Ref) -> Hashable:
@@ -151,53 +115,39 @@ class Store(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
-    def claim(self, claim: Claim) -> Awaitable[Found]:
-        """Takes the key if the caller has no record of it and the caller guard allows."""
+    def read(self, ref: Ref, searches: tuple[Search, ...]) -> Awaitable[list[Record]]:
+        """The living records of `ref`'s key that the searches find, and some of its older formats if it has any.
 
-    @abstractmethod
-    def peek(self, claim: Claim) -> Awaitable[Found]:
-        """What `claim` would answer, without taking the key."""
-
-    @abstractmethod
-    def renew(self, claim: Claim) -> Awaitable[bool]:
-        """This and the next four return whether the token owned the record."""
-
-    @abstractmethod
-    def complete(self, claim: Claim, completion: Completion) -> Awaitable[bool]: ...
-
-    @abstractmethod
-    def release(self, claim: Claim) -> Awaitable[bool]: ...
-
-    @abstractmethod
-    def withdraw(self, claim: Claim) -> Awaitable[bool]:
-        """Settles a claim as not sent, and refuses it if it lands after this."""
-
-    @abstractmethod
-    def abandon(self, claim: Claim, status: int = 0) -> Awaitable[bool]:
-        """Makes the record unknown now. `status` is that of a response which left it in doubt."""
-
-    @abstractmethod
-    async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
-        """A record with its payload."""
-
-    @abstractmethod
-    async def find(self, namespace: str, key: bytes) -> list[Record]:
-        """Every caller's record of a key."""
-
-    @abstractmethod
-    def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
-        """Records in no order: at least those in `state`. Only completed ones cost a full scan."""
-
-    @abstractmethod
-    async def overrule(self, record: Record, completion: Completion | None) -> bool:
-        """Completes or removes a record, unless it is in flight or has changed since it was read.
-
-        A completed one lives at least as long as it would have stayed unknown. Read its answer with `result_of`.
+        A released record is found only by its id, or as its key's first. No search walks its own group.
         """
 
     @abstractmethod
-    async def erase(self, record: Record, meta: bytes, payload: bytes) -> bool:
-        """Replaces what a record holds, and nothing else, unless it is in flight or has changed since it was read."""
+    def claim(self, claim: Claim) -> Awaitable[ClaimResult]:
+        """Repeats the read, and writes the new record only if that finds what the claim has seen."""
+
+    @abstractmethod
+    def update(self, ref: Ref, token: bytes, update: Update) -> Awaitable[bool]:
+        """Changes a record that has this token, and is in flight or unknown. A repeated completion is also True."""
+
+    @abstractmethod
+    def withdraw(self, claim: Claim, update: Update) -> Awaitable[bool]:
+        """Like `update`, for a claim that got no answer. It also refuses that claim if it lands after this."""
+
+    @abstractmethod
+    def overrule(self, seen: Record, update: Update) -> Awaitable[bool]:
+        """Changes a record without its token, unless it is in flight or has changed. Read this with `result_of`."""
+
+    @abstractmethod
+    def load(self, ref: Ref) -> Awaitable[Record | None]:
+        """A record with its payload, however large."""
+
+    @abstractmethod
+    async def find(self, namespace: str, key: bytes) -> list[Record]:
+        """Every record of a key."""
+
+    @abstractmethod
+    def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
+        """Records in no order: at least those in `state`. Running and unknown ones cost no full scan."""
 
     async def scrub(self) -> None:  # noqa: B027
         """Removes what the store's own files still have of erased records, where it can."""

@@ -1,4 +1,4 @@
-"""What a record holds beside its state: its description, and its response."""
+"""A record's description and its response, from and to their bytes."""
 
 import os
 from collections.abc import Sequence
@@ -9,9 +9,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from zstandard import ZstdError
 
-from gateway.core.callers.evidence import Evidence
-from gateway.core.http.headers import Headers, from_lines, to_lines
-from gateway.core.life import Ref
+from gateway.core.http.headers import Headers, to_lines
+from gateway.core.records import Meta, Record, Ref, Response, encode
 from gateway.store.compression import compressed, decompress
 from gateway.store.contract import INLINE, Unreadable
 
@@ -20,46 +19,6 @@ _SEALED, _COMPRESSED, _LARGE = 1, 2, 4
 _KEY_ID, _SALT = 4, 16
 _NONCE = bytes(12)  # fixed, because each seal has a key of its own
 
-
-class Fenced(msgspec.Struct, array_like=True, gc=False):
-    """The fence that a request was sent under, and what the API saw of its host."""
-
-    id: bytes
-    host: bytes
-    forwarded_host: bytes
-    scheme: bytes
-    upstream: tuple[bytes, ...] = ()  # some of FenceRule.upstream; format 2 has none
-
-
-class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
-    key: str
-    route: str
-    method: str
-    path: str
-    request_id: str
-    ttl: int
-    # Format 1 ends here.
-    caller: bytes = b""  # a short digest, by which an operator finds one caller's keys
-    evidence: Evidence = {}
-    labels: dict[str, str] = {}
-    fenced: Fenced | None = None
-    looked_up: bytes | None = None  # a digest of the values of its look-up
-    erased: bool = False
-    # Format 2 ends here.
-    sender: bytes = b""  # of a guest whose key another might pick
-
-
-class Response(msgspec.Struct, array_like=True, gc=False):
-    status: int
-    lines: bytes  # its headers
-    body: bytes | None  # None if it was too large to keep
-
-    @property
-    def headers(self) -> Headers:
-        return from_lines(self.lines)
-
-
-encode = msgspec.msgpack.Encoder().encode
 _decode_meta = msgspec.msgpack.Decoder(Meta).decode
 _decode_response = msgspec.msgpack.Decoder(tuple[int, bytes | Headers, bytes | None]).decode
 
@@ -93,7 +52,8 @@ class Sealer:
         sealed = _cipher(self._keys[self._first], salt).encrypt(_NONCE, data, _binding(ref, fingerprint))
         return b"".join(((flags | _SEALED).to_bytes(), self._first, salt, sealed))
 
-    def open(self, payload: bytes, ref: Ref, fingerprint: bytes) -> Response:
+    def open(self, record: Record) -> Response:
+        payload = record.payload
         if not payload or (flags := payload[0]) > _SEALED | _COMPRESSED | _LARGE:
             raise Unreadable("a response is in an unknown encoding")
         data = payload[1:]
@@ -103,7 +63,9 @@ class Sealer:
                 if key is None:
                     raise Unreadable("a response is sealed with a key that is not in store.encryption_keys")
                 cipher = _cipher(key, data[_KEY_ID : _KEY_ID + _SALT])
-                data = cipher.decrypt(_NONCE, memoryview(data)[_KEY_ID + _SALT :], _binding(ref, fingerprint))
+                data = cipher.decrypt(
+                    _NONCE, memoryview(data)[_KEY_ID + _SALT :], _binding(record.ref, record.fingerprint)
+                )
             status, lines, body = _decode_response(decompress(data) if flags & _COMPRESSED else data)
             return Response(status, lines if isinstance(lines, bytes) else to_lines(lines), body)  # format 1 has pairs
         except (InvalidTag, msgspec.DecodeError, ZstdError):

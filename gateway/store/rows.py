@@ -1,291 +1,271 @@
-"""The store's operations on rows of a table, for SQLite and PostgreSQL alike. core/life.py takes the decisions."""
+"""The store contract on rows of a table, for SQLite and PostgreSQL alike.
 
-from abc import ABC, abstractmethod
+Each of them reads the rows that an operation needs, lets `KeyRows` carry it out in memory, and writes what has changed.
+
+Nearly every key has one record, in its *first slot*. Once it has two, each is in the slot named by its id, and the
+first holds a marker that outlives them. A gateway of 0.3.0 always reads that slot, so it refuses such a key.
+"""
+
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from gateway.core import life
-from gateway.core.life import COMPLETED, FORMAT_VERSION, LAPSED, RUNNING, Change, Claim, Outcome, Ref, State, Verdict
-from gateway.store.contract import (
-    WITHDRAWN_FOR,
-    Completion,
-    Found,
-    Record,
-    Store,
-    Unreadable,
-    unreadable_record,
-)
+from gateway.aio.tasks import gather_all
+from gateway.core.life import COMPLETED, LAPSED, RELEASED, RUNNING, UNFINISHED, Change, State, has_just_lapsed, state_of
+from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_GROUP, Claim, Record, Ref, Search, Update
+from gateway.store.contract import GRANTED, INLINE, WITHDRAWN_FOR, ClaimResult, Store, Unreadable, unreadable_record
 
-MARK = 4  # the phase of a withdrawn claim's mark, beside those in core/life.py
-
-
-class NeedsWrite(Exception):
-    pass
+FIRST = b""
+# The phases of rows that are no records. A withdrawn claim's has that claim's token as its slot.
+WITHDRAWN, MARKER = 4, 6
+# A marker is given this much more time than it needs, so that it is seldom written.
+_MARKER_SLACK = 86_400_000
 
 
 class Row(msgspec.Struct, gc=False):
     key: bytes
-    # It tells the rows of one key apart. It is empty for the first, which nearly always is the only one, so that a new
-    # key costs one look-up. Another caller's record has its id there, and a withdrawn claim's mark its token.
     slot: bytes
     version: int
     phase: int
     id: bytes = b""
     fingerprint: bytes = b""
-    rule: bytes = b""
+    group: bytes = b""  # its column is called `rule`
     token: bytes = b""
     created: int = 0
     deadline: int = 0
     lease: int = 0
     unknown_ttl: int = 0
-    expires: int | None = None
-    status: int = 0
+    expires: int | None = None  # a running record never does
+    status: int = 0  # a marker's is 1 while its key may have records of older formats
     meta: bytes = b""
-    rowid: int = 0  # SQLite's
     payload: bytes | None = None  # only where it has been asked for
-    state: State = State.IN_FLIGHT
-
-    @property
-    def since(self) -> int:
-        return self.deadline
 
     @property
     def readable(self) -> bool:
-        return 1 <= self.version <= FORMAT_VERSION
+        return 1 <= self.version <= FORMAT
 
+    def has_just_lapsed(self, now: int) -> bool:
+        return self.readable and has_just_lapsed(self.phase, self.deadline, lease=self.lease, now=now)
 
-class Rows(ABC):
-    """One transaction. Its methods raise NeedsWrite if they would write, and it may not."""
-
-    may_hide_older = False  # `_deciding` finds records of older formats only by their own names
-
-    def __init__(self, now: int, writable: bool) -> None:
-        self._now = now
-        self._writable = writable
-
-    @abstractmethod
-    def _deciding(self, claim: Claim) -> list[Row]:
-        """Living rows: the key's first, the caller's own, the claim's mark, and one that guards if any does."""
-
-    @abstractmethod
-    def _own(self, ref: Ref) -> Row | None: ...
-
-    @abstractmethod
-    def _payload(self, row: Row) -> bytes: ...
-
-    @abstractmethod
-    def _insert(self, namespace: str, row: Row) -> None:
-        """Replaces what is in its slot."""
-
-    @abstractmethod
-    def _update(self, row: Row) -> None: ...
-
-    @abstractmethod
-    def _delete(self, row: Row) -> None: ...
-
-    def apply(self, op: "RowOperation", otherwise: object) -> Any:
-        try:
-            return op[0](self, *op[1])
-        except NeedsWrite:
-            return otherwise
-        except Unreadable as error:
-            return error
-
-    # An owner's operations
-
-    def claim(self, claim: Claim, take: bool) -> Found:
-        ref, slot, created = claim.ref, b"", self._now
-        if (rows := self._deciding(claim)) or self.may_hide_older:
-            records = [_readable(row) for row in rows if row.phase != MARK]
-            verdict, met = life.judge(claim, records, any(row.slot == claim.token for row in rows))
-            if self.may_hide_older and not claim.older and not (met and met.id == ref.id):
-                return Found(Verdict.OLDER)
-            if verdict is not Verdict.CLAIMED:
-                return _found(verdict, met)
-            if take and met:
-                created = met.created
-                self._delete(met)
-            slot = ref.id if any(row.slot == b"" and row is not met for row in records) else b""
-        if take:
-            row = Row(
-                ref.key, slot, FORMAT_VERSION, RUNNING, ref.id, claim.fingerprint, claim.rule, claim.token, created,
-                self._now + claim.lease, claim.lease, claim.unknown_ttl, None, claim.earlier_status, claim.meta,
-            )  # fmt: skip
-            self._insert(ref.namespace, row)
-        return _CLAIMED
-
-    def change(self, claim: Claim, change: Change, completion: Completion | None = None, status: int = 0) -> bool:
-        own = self._own(claim.ref)
-        if own and life.owner_may(change, _readable(own), claim.token):
-            self._change(own, change, completion, status)
-            return True
-        # A completion whose answer was lost is asked for again.
-        return own is not None and own.token == claim.token and change is Change.COMPLETE
-
-    def withdraw(self, claim: Claim) -> bool:
-        ref = claim.ref
-        self._insert(ref.namespace, Row(ref.key, claim.token, FORMAT_VERSION, MARK, expires=self._now + WITHDRAWN_FOR))
-        return self.change(claim, life.change_for(Outcome.NOT_SENT, claim))
-
-    # An operator's
-
-    def load(self, ref: Ref) -> tuple[Record, bytes] | None:
-        own = self._own(ref)
-        return (self.record(ref.namespace, _readable(own)), self._payload(own)) if own else None
-
-    def overrule(self, seen: Record, completion: Completion | None) -> bool:
-        own, change = self._own(seen.ref), Change.COMPLETE if completion else Change.RELEASE
-        if own and not own.readable and not seen.version and not completion:
-            self._delete(own)
-            return True
-        if own is None or not life.operator_may(change, _readable(own), seen):
-            return False
-        if not self._writable:
-            raise NeedsWrite
-        if completion:
-            own.token = completion.token
-            completion = msgspec.structs.replace(completion, ttl=max(completion.ttl, (own.expires or 0) - self._now))
-        self._change(own, change, completion)
-        return True
-
-    def erase(self, seen: Record, meta: bytes, payload: bytes) -> bool:
-        own = self._own(seen.ref)
-        if own is None or not life.operator_may(Change.RELEASE, _readable(own), seen):
-            return False
-        self._update(msgspec.structs.replace(own, meta=meta, payload=payload or None))
-        return True
-
-    def record(self, namespace: str, row: Row) -> Record:
-        ref = Ref(namespace, row.key, row.id)
-        if not row.readable:
+    def record(self, namespace: str, now: int) -> Record:
+        ref = Ref(namespace, self.key, self.id)
+        if not self.readable:
             return unreadable_record(ref)
         return Record(
             ref=ref,
-            version=row.version,
-            state=row.state,
-            fingerprint=row.fingerprint,
-            rule=row.rule,
-            token=row.token,
-            created=row.created,
-            since=row.deadline,
-            age=self._now - row.deadline,
-            grace=max(row.deadline - self._now, 0) if row.phase == LAPSED else 0,
-            expires=row.expires,
-            status=row.status,
-            meta=row.meta,
+            version=self.version,
+            state=state_of(self.phase, self.deadline, now),
+            fingerprint=self.fingerprint,
+            group=self.group,
+            token=self.token,
+            created=self.created,
+            since=self.deadline,
+            status=self.status,
+            meta=self.meta,
+            payload=self.payload,
+            expires=self.expires,
+            age=now - self.deadline,
+            grace=max(self.deadline - now, 0) if self.phase == LAPSED else 0,
         )
 
-    # Rows
+    def is_found_by(self, search: Search) -> bool:
+        if self.id == search.id:
+            return True
+        in_its_group = self.group == search.group != NO_GROUP
+        on_its_endpoint = self.fingerprint[:ENDPOINT_SIZE] == search.fingerprint[:ENDPOINT_SIZE]
+        return on_its_endpoint and not in_its_group and (self.phase != RELEASED or self.slot == FIRST)
 
-    def _change(self, row: Row, change: Change, completion: Completion | None, status: int = 0) -> None:
-        if not self._writable:
-            raise NeedsWrite
-        row.status = status or row.status
-        if change is Change.RELEASE:
-            self._delete(row)
-        elif change is Change.RENEW:
-            self._move(row, RUNNING, self._now + row.lease)
-        elif change is Change.ABANDON:
-            self._move(row, LAPSED, self._now)
-        else:
-            assert completion
-            row.phase, row.deadline, row.expires = COMPLETED, self._now, self._now + completion.ttl
-            row.status, row.payload = completion.status, completion.payload
-            self._update(row)
 
-    def _move(self, row: Row, phase: int, deadline: int) -> None:
-        row.phase, row.deadline = phase, deadline
-        row.expires = None if phase == RUNNING else deadline + row.unknown_ttl
-        self._update(row)
+class KeyRows:
+    """Some rows of one key. A store writes the changes in this order: what is gone, the move, and the rest."""
 
-    def see(self, row: Row) -> Row:
-        """Gives a row its state. Whoever looks at it starts the grace of a lease that has lapsed."""
-        if row.phase != MARK and row.readable:
-            phase, deadline = life.lapse(row.phase, row.deadline, lease=row.lease, now=self._now)
-            if deadline != row.deadline and self._writable:
-                self._move(row, phase, deadline)
-            row.state = life.state_of(phase, deadline, self._now)
+    def __init__(self, namespace: str, rows: list[Row], now: int) -> None:
+        self._namespace, self._now = namespace, now
+        self._rows = {row.slot: row for row in rows if row.expires is None or row.expires > now}
+        self.gone: list[bytes] = []  # slots
+        self.first_moved_to: bytes | None = None
+        self.written: dict[bytes, Row] = {}
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.written or self.gone)
+
+    def read(self, searches: tuple[Search, ...]) -> list[Record]:
+        rows = [self._seen(self._rows[slot]) for slot in sorted(self._rows) if self._rows[slot].id]
+        found = (row for row in rows if row.version < FORMAT or any(map(row.is_found_by, searches)))
+        return [row.record(self._namespace, self._now) for row in found]
+
+    def claim(self, claim: Claim) -> ClaimResult:
+        found = self.read(claim.searches)
+        if claim.token in self._rows or [one.revision for one in found] != [one.revision for one in claim.seen]:
+            return ClaimResult(False, found)
+        for record in claim.replaces:
+            if row := self._with_id(record.ref.id):
+                self._delete(row.slot)
+        now, unknown = self._now, claim.takes_over
+        created, status = (int(unknown.created), unknown.status) if unknown else (now, 0)
+        row = Row(
+            claim.ref.key, FIRST, FORMAT, RUNNING, claim.ref.id, claim.fingerprint, claim.group, claim.token, created,
+            now + claim.lease, claim.lease, claim.unknown_ttl, None, status, claim.meta,
+        )  # fmt: skip
+        if first := self._rows.get(FIRST):
+            row.slot = row.id
+            if first.phase != MARKER:
+                self._move_aside(first)
+            has_older = any(record.version < FORMAT for record in found)
+            if self._rows[FIRST].status != has_older:
+                self._write(replace(self._rows[FIRST], status=int(has_older)))
+        self._write(row)
+        return GRANTED
+
+    def update(self, ref: Ref, token: bytes, update: Update) -> bool:
+        row = self._with_id(ref.id)
+        if row is None or self._seen(row).token != token:
+            return False
+        if row.phase not in UNFINISHED:
+            return update.change is Change.COMPLETE  # the answer to its first try was lost
+        self._change(row, update)
+        return True
+
+    def withdraw(self, claim: Claim, update: Update) -> bool:
+        self._write(Row(claim.ref.key, claim.token, FORMAT, WITHDRAWN, expires=self._now + WITHDRAWN_FOR))
+        return self.update(claim.ref, claim.token, update)
+
+    def overrule(self, seen: Record, update: Update) -> bool:
+        row = self._with_id(seen.ref.id)
+        if row and not row.readable and not seen.version and update.change is Change.RELEASE:
+            self._delete(row.slot)
+            return True
+        record = self.load(seen.ref)
+        if not row or not record or record.state is State.IN_FLIGHT or record.revision != seen.revision:
+            return False
+        self._change(row, update)
+        return True
+
+    def load(self, ref: Ref) -> Record | None:
+        row = self._with_id(ref.id)
+        return self._seen(row).record(self._namespace, self._now) if row else None
+
+    def _with_id(self, record_id: bytes) -> Row | None:
+        return next((row for row in self._rows.values() if row.id == record_id), None)
+
+    def _seen(self, row: Row) -> Row:
+        if not row.readable:
+            raise Unreadable(f"a record has format {row.version}; this Oncegate reads up to {FORMAT}")
+        if row.has_just_lapsed(self._now):
+            row.phase, row.deadline = LAPSED, self._now + row.lease // 2
+            row.expires = row.deadline + row.unknown_ttl
+            self._write(row)
         return row
 
-    def _lives(self, row: Row) -> bool:
-        return row.expires is None or row.expires > self._now
+    def _change(self, row: Row, update: Update) -> None:
+        now = self._now
+        row.token, row.meta, row.status = (
+            update.token or row.token,
+            update.meta or row.meta,
+            update.status or row.status,
+        )
+        row.payload = update.payload or None
+        match update.change:
+            case Change.RENEW:
+                row.phase, row.deadline, row.expires = RUNNING, now + row.lease, None
+            case Change.ABANDON:
+                row.phase, row.deadline, row.expires = LAPSED, now, now + row.unknown_ttl
+            case Change.COMPLETE:
+                row.phase, row.deadline, row.expires = COMPLETED, now, max(now + update.ttl, update.keep_until)
+                row.status = update.status
+            case Change.RELEASE if update.keep_until > now:
+                row.version, row.phase, row.deadline, row.expires = FORMAT, RELEASED, now, update.keep_until
+            case Change.RELEASE:
+                self._delete(row.slot)
+                return
+        self._write(row)
+
+    def _move_aside(self, first: Row) -> None:
+        self.gone.append(first.id)  # an expired row may still be there
+        self.first_moved_to = first.slot = first.id
+        self._rows[first.slot] = first
+        if self.written.pop(FIRST, None):
+            self.written[first.slot] = first
+        self._write(Row(first.key, FIRST, FORMAT, MARKER, expires=self._now))
+        self._keep_marker_for(first)
+
+    def _write(self, row: Row) -> None:
+        self._rows[row.slot] = self.written[row.slot] = row
+        if row.id:
+            self._keep_marker_for(row)
+
+    def _keep_marker_for(self, row: Row) -> None:
+        marker, needed = self._rows.get(FIRST), row.expires or row.deadline + row.lease + row.unknown_ttl
+        if marker and marker.phase == MARKER and (marker.expires or 0) < needed:
+            self._write(replace(marker, expires=needed + _MARKER_SLACK))
+
+    def _delete(self, slot: bytes) -> None:
+        del self._rows[slot]
+        self.written.pop(slot, None)
+        self.gone.append(slot)
 
 
-RowOperation = tuple[Callable[..., Any], tuple[Any, ...]]  # a method of Rows, and its arguments
+class Operation(msgspec.Struct, frozen=True, gc=False):
+    """It needs its key's first slot, the slots of `ref.id` and `token`, and what `Store.read` says of its searches."""
 
-_CLAIMED = Found(Verdict.CLAIMED)
-
-
-def _readable(row: Row) -> Row:
-    if not row.readable:
-        raise Unreadable(f"a record has format {row.version}; this Oncegate reads up to {FORMAT_VERSION}")
-    return row
-
-
-def _found(verdict: Verdict, row: Row | None) -> Found:
-    if row is None:
-        return Found(verdict)
-    return Found(
-        verdict,
-        version=row.version,
-        id=row.id,
-        fingerprint=row.fingerprint,
-        rule=row.rule,
-        token=row.token,
-        status=row.status,
-        since=row.deadline,
-        meta=row.meta,
-        payload=row.payload,
-    )
+    ref: Ref
+    run: Callable[[KeyRows], Any]
+    searches: tuple[Search, ...] = ()
+    token: bytes = b""
+    whole: bool = False  # it needs the payload of `ref`, however large
+    # What `run` writes, for a store that has a quicker way to do the usual thing.
+    claim: Claim | None = None
+    update: Update | None = None
 
 
 class RowStore(Store):
     @abstractmethod
-    def _submit(self, op: RowOperation, large: bool = False) -> Awaitable[Any]:
+    def _submit(self, operation: Operation, *, large: bool = False) -> Awaitable[Any]:
         """`large` if a large response may be in it, or in its answer."""
 
     @abstractmethod
-    def _pages(self, namespace: str, *, unsettled: bool) -> AsyncIterator[list[Record]]:
-        """All records, or those that are not completed, in the order of an index."""
+    def _pages(self, namespace: str, *, unfinished: bool) -> AsyncIterator[list[Record]]:
+        """All records, or those that are in flight or unknown, in the order of an index."""
+
+    def read(self, ref: Ref, searches: tuple[Search, ...]) -> Awaitable[list[Record]]:
+        return self._submit(Operation(ref, lambda rows: rows.read(searches), searches))
+
+    def claim(self, claim: Claim) -> Awaitable[ClaimResult]:
+        return self._submit(
+            Operation(claim.ref, lambda rows: rows.claim(claim), claim.searches, claim.token, claim=claim)
+        )
+
+    def update(self, ref: Ref, token: bytes, update: Update) -> Awaitable[bool]:
+        operation = Operation(ref, lambda rows: rows.update(ref, token, update), token=token, update=update)
+        return self._submit(operation, large=len(update.payload) > INLINE)
+
+    def withdraw(self, claim: Claim, update: Update) -> Awaitable[bool]:
+        return self._submit(Operation(claim.ref, lambda rows: rows.withdraw(claim, update)))
+
+    def overrule(self, seen: Record, update: Update) -> Awaitable[bool]:
+        operation = Operation(seen.ref, lambda rows: rows.overrule(seen, update))
+        return self._submit(operation, large=len(update.payload) > INLINE)
+
+    def load(self, ref: Ref) -> Awaitable[Record | None]:
+        return self._submit(Operation(ref, lambda rows: rows.load(ref), whole=True), large=True)
 
     async def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
         running: set[Ref] = set()  # these move on in the index as they are renewed or lapse
-        async for records in self._pages(namespace, unsettled=state in (State.IN_FLIGHT, State.UNKNOWN)):
+        async for records in self._pages(namespace, unfinished=state in (State.IN_FLIGHT, State.UNKNOWN)):
             for record in records:
                 if record.ref not in running:
                     if record.state is State.IN_FLIGHT:
                         running.add(record.ref)
                     yield record
 
-    def claim(self, claim: Claim) -> Awaitable[Found]:
-        return self._submit((Rows.claim, (claim, True)))
-
-    def peek(self, claim: Claim) -> Awaitable[Found]:
-        return self._submit((Rows.claim, (claim, False)))
-
-    def renew(self, claim: Claim) -> Awaitable[bool]:
-        return self._submit((Rows.change, (claim, Change.RENEW)))
-
-    def complete(self, claim: Claim, completion: Completion) -> Awaitable[bool]:
-        return self._submit((Rows.change, (claim, Change.COMPLETE, completion)), completion.large)
-
-    def release(self, claim: Claim) -> Awaitable[bool]:
-        return self._submit((Rows.change, (claim, Change.RELEASE)))
-
-    def withdraw(self, claim: Claim) -> Awaitable[bool]:
-        return self._submit((Rows.withdraw, (claim,)))
-
-    def abandon(self, claim: Claim, status: int = 0) -> Awaitable[bool]:
-        return self._submit((Rows.change, (claim, Change.ABANDON, None, status)))
-
-    async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
-        loaded: tuple[Record, bytes] | None = await self._submit((Rows.load, (ref,)), True)
-        return loaded
-
-    async def overrule(self, record: Record, completion: Completion | None) -> bool:
-        return bool(await self._submit((Rows.overrule, (record, completion)), bool(completion and completion.large)))
-
-    async def erase(self, record: Record, meta: bytes, payload: bytes) -> bool:
-        return bool(await self._submit((Rows.erase, (record, meta, payload))))
+    async def _as_records(self, namespace: str, rows: list[Row], now: int) -> list[Record]:
+        """For rows of many keys. One whose lease has just run out is loaded again, which starts its grace."""
+        living = [row for row in rows if row.id and (row.expires is None or row.expires > now)]
+        lapsed = await gather_all(
+            self.load(Ref(namespace, row.key, row.id)) for row in living if row.has_just_lapsed(now)
+        )
+        return [*(row.record(namespace, now) for row in living if not row.has_just_lapsed(now)), *filter(None, lapsed)]

@@ -17,7 +17,7 @@ import msgspec
 from gateway.config.showing import printable
 from gateway.core.callers.advice import advice_for
 from gateway.core.identity import documents
-from gateway.telemetry.trace import MAX_PATH, Trace
+from gateway.telemetry.trace import Trace
 
 _STDOUT = 1
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -39,6 +39,7 @@ class _Access(msgspec.Struct, gc=False, kw_only=True, omit_defaults=True):
     upstream_ms: float
     store_ms: float
     waited_ms: float
+    decision: str | None = None
     held_ms: float = 0.0
     attempts: int = 0
     differs: list[str] | None = None
@@ -96,6 +97,7 @@ def _readable_line(trace: Trace, ended: str, trace_id: str | None) -> bytes:
     line += f" attempts={trace.attempts}" if trace.attempts > 1 else ""
     line += f" reason={trace.reason}" if trace.reason else ""
     line += f" trace={trace_id}" if trace_id else ""
+    line += f" because {trace.decision}" if trace.decision else ""
     if why := trace.diagnosis:
         line += f" differs={','.join(why.differs)}" if why.differs else ""
         line += f" callers={','.join(why.callers)}" if why.callers else ""
@@ -110,15 +112,16 @@ def _json_line(trace: Trace, ended: str, trace_id: str | None) -> bytes:
         event="request",
         request_id=trace.request_id,
         method=trace.method,
-        path=trace.path[:MAX_PATH].decode("latin-1"),
+        path=trace.shown_path,
         route=trace.route,
         key=trace.key,
         outcome=trace.outcome,
         status=trace.status,
-        duration_ms=round(trace.seconds * 1e5) / 100,  # round(..., 2) is slow: it makes a string
-        upstream_ms=trace.upstream and round(trace.upstream * 1e5) / 100,
-        store_ms=trace.store and round(trace.store * 1e5) / 100,
-        waited_ms=trace.waited and round(trace.waited * 1e5) / 100,
+        duration_ms=round(trace.seconds * 1e5) / 100,
+        upstream_ms=round(trace.upstream * 1e5) / 100,
+        store_ms=round(trace.store * 1e5) / 100,
+        waited_ms=round(trace.waited * 1e5) / 100,
+        decision=trace.decision,
         trace_id=trace_id,
     )
     if trace.held or trace.attempts > 1:

@@ -112,8 +112,8 @@ class Metrics:
             counts.upstream.observe(trace.upstream)
             if trace.upstream_status:
                 counts.responses[_CLASS_OF[trace.upstream_status]] += 1
-        if trace.held or trace.attempts > 1 or trace.spent:
-            for name, taken in zip(DETOURS, (trace.held > 0, trace.attempts > 1, trace.spent), strict=True):
+        if trace.held or trace.attempts > 1 or trace.attempts_spent:
+            for name, taken in zip(DETOURS, (trace.held > 0, trace.attempts > 1, trace.attempts_spent), strict=True):
                 counts.detours[name] += taken
         if trace.outcome in FAILURES or trace.status >= 500 <= trace.upstream_status:
             counts.failed[trace.outcome, "5xx" if trace.upstream_status >= 500 else trace.outcome] += 1

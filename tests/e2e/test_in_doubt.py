@@ -6,6 +6,8 @@ import sqlite3
 
 import pytest
 
+from gateway.core.life import RELEASED
+from gateway.core.records import NO_TOKEN
 from tests.harness.browser import Console
 from tests.harness.gateway import TOKEN
 from tests.harness.processes import wait_for
@@ -30,17 +32,18 @@ def losing(request, launch, stack, tmp_path):
 
     def lose():
         if request.param != "sqlite":
-            relay.lose_reply_to = b"unknown " if request.param == "redis" else b"gone(n, k, s)"
+            relay.lose_reply_to = b"unknown " if request.param == "redis" else b"\0\0\0\x0c" + NO_TOKEN
             return
         spin = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 2e7) SELECT max(i) FROM n"
         with contextlib.closing(sqlite3.connect(tmp_path / "oncegate.db")) as db:
-            db.execute(f"CREATE TRIGGER IF NOT EXISTS slow AFTER DELETE ON records BEGIN SELECT ({spin}); END")
+            on_release = f"AFTER UPDATE ON records WHEN new.phase = {RELEASED}"
+            db.execute(f"CREATE TRIGGER IF NOT EXISTS slow {on_release} BEGIN SELECT ({spin}); END")
 
     return gateway, lose
 
 
 def was_written(gateway):
-    return wait_for(lambda: gateway.admin("GET", "/keys/k").status == 404)
+    return wait_for(lambda: b'"state":"released"' in gateway.admin("GET", "/keys/k").body)
 
 
 def audited(gateway):

@@ -10,10 +10,12 @@ from gateway.config.routing import plans
 from gateway.config.schema import Settings
 from gateway.core.admission import admit
 from gateway.core.digest import key_digest
+from gateway.core.facts import facts_of
 from gateway.core.http.request import Head, Peer, parse_request
 from gateway.core.problems import Problem
 from gateway.engine.engine import Engine
 from gateway.engine.keyed import KeyedRequest
+from gateway.engine.settling.asking import Fences
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
 from gateway.http.client.pool import Address, Pool
@@ -77,7 +79,7 @@ class Rig:
         settings = Settings(upstream="http://scripted", store=store, defaults=rules)
         self.rules = plans(settings)[-1].rules
         self.store = make_store(settings.store)
-        self.engine = Engine(Storage(self.store, Sealer(), Metrics()), settings, Metrics(), places=100)
+        self.engine = Engine(Storage(self.store, Sealer(), Metrics()), settings, Metrics(), max_in_flight=100)
         self.api = ScriptedPool()
         self.upstream = Upstream(settings.upstream)
         self.upstream.send = self.api.send
@@ -87,16 +89,6 @@ class Rig:
         headers = [(b"Host", b"a"), (b"Idempotency-Key", key.encode()), (b"Authorization", caller.encode())]
         head = Head(method="POST", target=target, headers=headers)
         request = parse_request(head, Peer(b"", b"http", False), "id")
-        keyed = KeyedRequest(
-            request=request,
-            body=Spool(body),
-            rules=self.rules,
-            upstream=self.upstream,
-            identity=admit(self.rules, request, body).identity,
-            caller=self.rules.caller.identify(request),
-            older_names=None,
-            fence_for=None,
-        )
         messages = [] if messages is None else messages
 
         async def send(message):
@@ -106,14 +98,30 @@ class Rig:
         sink = ResponseSink(
             SimpleNamespace(send=send, head=head, gone=False, on_leave=None, respond=lambda *_: False), trace
         )
+        keyed = KeyedRequest(
+            facts=self.facts(request, body),
+            body=Spool(body),
+            namespace="oncegate",
+            upstream=self.upstream,
+            fences=Fences(),
+            lookup_server=None,
+            older_facts=None,
+            sink=sink,
+            trace=trace,
+        )
         try:
-            await self.engine.protect(keyed, sink, trace)
+            await self.engine.protect(keyed)
         except Problem as problem:
             await sink.refuse(problem)
         return told(messages)
 
+    def facts(self, request, body):
+        return facts_of(
+            request, self.rules, admit(self.rules, request, body).identity, self.rules.caller.identify(request)
+        )
+
     async def records(self):
-        while not self.engine.ownership.idle:
+        while not self.engine.leases.idle:
             await asyncio.sleep(0.001)
         return await self.store.find("oncegate", key_digest(KEY))
 

@@ -1,7 +1,6 @@
-"""The engine through every row of core/life.py."""
+"""The engine through every outcome of core/life.py, and each kind of duplicate."""
 
 import asyncio
-import itertools
 import time
 from collections import Counter
 
@@ -10,7 +9,8 @@ import uvloop
 
 from gateway.core import life
 from gateway.core.digest import key_digest
-from gateway.core.life import Kin, Outcome, Past, Relation, Remedy, State, Step, Verdict
+from gateway.core.life import Change, Outcome, State
+from gateway.core.records import REMOVE, Update
 from gateway.store.contract import StoreUnavailable
 from tests.engine.rig import CLOSE, KEY, REFUSE, Rig, response, told, until
 
@@ -44,8 +44,6 @@ LEAVES = {
 
 def test_the_cases_cover_the_tables():
     assert {outcome for _, _, outcome, _ in EXCHANGES.values()} == set(life.EFFECTS) == set(Outcome)
-    # A takeover and an upgrade have their own cases, and the engine never asks twice with one token.
-    assert set(DUPLICATES) == set(life.VERDICTS) - {Relation.THIS_CLAIM, Relation.TO_TAKE_OVER, Relation.OLDER_FORMAT}
 
 
 @pytest.mark.parametrize("takeover", [False, True])
@@ -69,17 +67,17 @@ def test_each_outcome(tmp_path, name, takeover):
 
 # A second request, and its answer while the first is in flight, unknown and completed.
 DUPLICATES = {
-    Relation.SAME_REQUEST: ({}, ["request_in_progress", "outcome_unknown", 201]),
-    Relation.OTHER_REQUEST: ({"body": b"other"}, ["key_reused"] * 3),
-    Relation.OTHER_CALLER: ({"caller": "bob"}, ["request_in_progress", "outcome_unknown", "caller_changed"]),
-    Relation.OTHER_CALLERS_VARIANT: ({"caller": "bob", "body": b"other"}, ["key_reused"] * 3),
-    Relation.UNRELATED: ({"caller": "bob", "target": b"/other"}, [202] * 3),
+    "the same": ({}, ["request_in_progress", "outcome_unknown", 201]),
+    "another request": ({"body": b"other"}, ["key_reused"] * 3),
+    "another caller": ({"caller": "bob"}, ["request_in_progress", "outcome_unknown", "caller_changed"]),
+    "both": ({"caller": "bob", "body": b"other"}, ["key_reused"] * 3),
+    "unrelated": ({"caller": "bob", "target": b"/other"}, [202] * 3),
 }
 
 
-@pytest.mark.parametrize("state", State)
+@pytest.mark.parametrize("state", list(State)[:3])
 @pytest.mark.parametrize("relation", DUPLICATES)
-def test_each_verdict(tmp_path, relation, state):
+def test_each_duplicate(tmp_path, relation, state):
     second, answers = DUPLICATES[relation]
 
     async def run():
@@ -89,7 +87,7 @@ def test_each_verdict(tmp_path, relation, state):
             first = asyncio.create_task(rig.post())
             await (until(lambda: rig.api.received) if state is State.IN_FLIGHT else first)
             assert await rig.post(**second) == answers[list(State).index(state)]
-            assert rig.api.received == 1 + (relation is Relation.UNRELATED)
+            assert rig.api.received == 1 + (relation == "unrelated")
             first.cancel()
             await asyncio.wait([first])
 
@@ -105,10 +103,10 @@ def test_each_verdict(tmp_path, relation, state):
         ("writing the record", 201, "completed"),
     ],
 )
-def test_a_cancellation_settles_by_the_same_table(tmp_path, moment, answer, state):
+def test_a_cancellation_ends_by_the_same_table(tmp_path, moment, answer, state):
     async def run():
         async with Rig(tmp_path) as rig:
-            messages, complete = [], rig.store.complete
+            messages, complete = [], rig.store.update
 
             async def cancel():
                 task.cancel()
@@ -126,7 +124,7 @@ def test_a_cancellation_settles_by_the_same_table(tmp_path, moment, answer, stat
                 rig.api.will(response(201, length=9), cancel_once_the_client_has_a_part)
             else:
                 rig.api.will(response(201))
-                rig.store.complete = lambda *arguments: (task.cancel(), complete(*arguments))[1]
+                rig.store.update = lambda *arguments: (task.cancel(), complete(*arguments))[1]
             task = asyncio.create_task(rig.post(messages=messages))
             await asyncio.wait([task])
             assert (task.cancelled(), told(messages), await rig.state()) == (True, answer, state)
@@ -142,11 +140,11 @@ def test_an_owner_whose_lease_ran_out_sends_only_if_the_key_is_still_its_own(tmp
             async def stall():
                 if released:  # by an operator, who saw it unknown
                     (record,) = await rig.records()
-                    lease = next(iter(rig.engine.ownership.held))
-                    rig.engine.ownership.held.pop(lease)
-                    await rig.store.abandon(lease.claim)
-                    assert await rig.store.overrule((await rig.store.load(record.ref))[0], None)
-                rig.engine.ownership.held.clear()
+                    lease = next(iter(rig.engine.leases.renewed))
+                    rig.engine.leases.renewed.pop(lease)
+                    await rig.store.update(record.ref, record.token, Update(Change.ABANDON))
+                    assert await rig.store.overrule(await rig.store.load(record.ref), REMOVE)
+                rig.engine.leases.renewed.clear()
                 time.sleep(0.5)  # noqa: ASYNC251 - the whole process stands still, as a frozen one does
 
             rig.api.will(response(200), before=[stall])
@@ -159,24 +157,12 @@ def test_an_owner_whose_lease_ran_out_sends_only_if_the_key_is_still_its_own(tmp
 def test_waiters_take_over_an_unknown_key_one_at_a_time(tmp_path):
     async def run():
         async with Rig(tmp_path, on_unknown="retry") as rig:
-            rig.api.will(lambda: until(lambda: rig.engine.waiters.count == 9), CLOSE)
+            rig.api.will(lambda: until(lambda: rig.engine.duplicates.count == 9), CLOSE)
             rig.api.will(response(201))
             answers = await asyncio.gather(*(rig.post() for _ in range(10)))
             assert (answers.count(201), answers.count("outcome_unknown"), rig.api.received) == (9, 1, 2)
 
     uvloop.run(run())
-
-
-def test_only_a_won_claim_leads_to_sending_and_only_a_proof_to_a_second_one():
-    for facts in itertools.product(Past, Verdict, Kin, Remedy, [False, True]):
-        past, verdict, kin, remedy, _ = facts
-        step = life.next_step(*facts)
-        assert step is not Step.SEND or verdict is Verdict.CLAIMED
-        assert step not in (Step.SEND, Step.CLAIM, Step.TAKE_OVER) or past in (Past.UNSENT, Past.RELEASED)
-        assert step is not Step.TAKE_OVER or (remedy is Remedy.RETRY and kin in (Kin.SAME, Kin.BY_COOKIES))
-        assert step is not Step.REPLAY or kin in (Kin.SAME, Kin.BY_COOKIES)
-    for proof in (None, life.Proof(b"another attempt", "fence")):
-        assert life.past_of(b"ours", proof, number=1, most=2, own_error=False) is Past.IN_DOUBT
 
 
 def bug(*_):
@@ -195,7 +181,10 @@ def bug(*_):
 def test_a_bug_leaves_no_key_in_flight(tmp_path, where, steps, answer, state):
     async def run():
         async with Rig(tmp_path, lease="300ms") as rig:
-            setattr(rig.upstream if where == "head_for" else rig.store, where, bug)
+            update = rig.store.update
+            rig.store.update = lambda *arguments: (bug if arguments[2].change == where else update)(*arguments)
+            if where == "head_for":
+                rig.upstream.head_for = bug
             rig.api.will(*steps)
             (got,) = await asyncio.gather(rig.post(), return_exceptions=True)
             assert answer in (got, type(got))
@@ -210,23 +199,24 @@ def test_a_bug_leaves_no_key_in_flight(tmp_path, where, steps, answer, state):
 def test_writes_for_a_server_that_stays_down_do_not_hold_up_anothers(tmp_path):
     async def run():
         async with Rig(tmp_path, lease="2s") as rig:
-            complete, down, tries = rig.store.complete, {"lost", "back"}, Counter()
+            complete, down, tries = rig.store.update, {"lost", "back"}, Counter()
 
-            async def complete_unless_down(claim, completion):
-                tries[part := rig.store.part_of(claim.ref)] += 1
-                if part in down:
-                    raise StoreUnavailable("down")
-                return await complete(claim, completion)
+            async def complete_unless_down(ref, token, update):
+                if update.change is Change.COMPLETE:
+                    tries[part := rig.store.part_of(ref)] += 1
+                    if part in down:
+                        raise StoreUnavailable("down")
+                return await complete(ref, token, update)
 
             rig.store.part_of = lambda ref: "back" if ref.key == key_digest(KEY) else "lost"
-            rig.store.complete = complete_unless_down
+            rig.store.update = complete_unless_down
             for key in [*map(str, range(40)), KEY]:
                 rig.api.will(response(201))
                 assert await rig.post(key=key) == 201
             await until(lambda: tries["back"] >= 4)  # from then on it takes turns
             down.remove("back")
             before = tries["lost"]
-            await until(lambda: rig.engine.ownership.pending == 40)
+            await until(lambda: len(rig.engine.leases.retries) == 40)
             assert tries["lost"] - before < 10
 
     uvloop.run(run())

@@ -7,11 +7,15 @@ import uuid
 
 from gateway.config.schema import StoreSettings
 from gateway.core.digest import digest, key_digest
-from gateway.core.life import GUARD_SIZE, Claim, Older, Ref
-from gateway.store.contract import Completion
+from gateway.core.life import Change
+from gateway.core.records import FORMAT, NO_GROUP, REMOVE, Claim, Ref, Search, Update
 from gateway.store.opening import make_store
 
-_NOT_OLDER = (Older(b"1" * 16, b"1" * 16), Older(b"2" * 16, b"2" * 16))
+RENEW, ABANDON = Update(Change.RENEW), Update(Change.ABANDON)
+
+
+def completion(status, payload, ttl, **options):
+    return Update(Change.COMPLETE, status, payload, ttl, **options)
 
 
 class Driver:
@@ -37,11 +41,29 @@ class Driver:
     def __getattr__(self, name):
         return lambda *arguments: self.run(lambda: getattr(self.store, name)(*arguments))
 
-    def complete(self, claim, status, payload, ttl):
-        return self.run(lambda: self.store.complete(claim, Completion(status, payload, ttl)))
+    def read(self, claim):
+        return self.run(lambda: self.store.read(claim.ref, claim.searches))
 
-    def together(self, name, claims, *arguments):
-        return self.run(lambda: asyncio.gather(*(getattr(self.store, name)(claim, *arguments) for claim in claims)))
+    def change(self, claim, update):
+        return self.update(claim.ref, claim.token, update)
+
+    def renew(self, claim):
+        return self.change(claim, RENEW)
+
+    def abandon(self, claim):
+        return self.change(claim, ABANDON)
+
+    def release(self, claim):
+        return self.change(claim, REMOVE)
+
+    def complete(self, claim, status, payload, ttl):
+        return self.change(claim, completion(status, payload, ttl))
+
+    def claim_all(self, claims):
+        return self.run(lambda: asyncio.gather(*map(self.store.claim, claims)))
+
+    def change_all(self, claims, update):
+        return self.run(lambda: asyncio.gather(*(self.store.update(one.ref, one.token, update) for one in claims)))
 
     def scan(self, state=None):
         async def collect():
@@ -52,16 +74,15 @@ class Driver:
     def records(self, key="k"):
         return self.find(self.namespace, key_digest(key))
 
-    def new(self, key="k", caller="ann", request="pay 5", rule="credentials", lease=60_000, variant=0, **options):
-        """Another `variant` of a request is another request to the same endpoint."""
+    def new(self, key="k", caller="ann", endpoint="/pay", group=None, **options):
+        search = Search(FORMAT, digest(key, caller), digest(endpoint), digest(group)[:8] if group else NO_GROUP)
         return Claim(
-            ref=Ref(self.namespace, key_digest(key), digest(key, rule, caller)),
-            fingerprint=digest(key, request)[:GUARD_SIZE] + digest(key, variant, request)[GUARD_SIZE:],
-            rule=digest(rule)[:8],
-            stable=rule != "credentials",
-            lease=lease,
+            ref=Ref(self.namespace, key_digest(key), search.id),
+            fingerprint=search.fingerprint,
+            group=search.group,
+            searches=(search,),
             meta=f"{key} by {caller}".encode(),
-            **{"token": os.urandom(12), "unknown_ttl": 600_000, "older": _NOT_OLDER, **options},
+            **{"token": os.urandom(12), "lease": 60_000, "unknown_ttl": 600_000, **options},
         )
 
     def outlast(self, milliseconds):

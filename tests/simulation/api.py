@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from gateway.aio.alarm import Alarm
 from gateway.aio.tasks import wake
-from gateway.core.http.forwarding import ANSWERED, NOT_SENT, UNKNOWN, forwarded_head
+from gateway.core.http.forwarding import Delivery, forwarded_head
 from gateway.http.client.outage import Outage
 from tests.simulation.loop import NODE, Injected
 
@@ -32,6 +32,7 @@ class Execution:
     caller: str
     attempt: str | None  # under a fence
     sent_key: str  # `key` names the operation, for which this may have been generated
+    at: float
     running: bool = True
     acted: bool = False
     denied: bool = False  # the API has since said that it did not act
@@ -46,7 +47,7 @@ class Wire:
     def __init__(self, loop, exchange):
         self.loop, self._exchange = loop, exchange
         self.alarm = Alarm(lambda: wake(exchange.waiter))
-        exchange.wire, exchange.delivery, exchange.quiet_since = self, UNKNOWN, loop.now
+        exchange.wire, exchange.delivery, exchange.quiet_since = self, Delivery.UNKNOWN, loop.now
 
     def resume(self):
         pass
@@ -61,7 +62,7 @@ class Wire:
         """All but its last `rest` bytes."""
         exchange = self._exchange
         if exchange.wire is self:
-            exchange.status, exchange.delivery, exchange.length = status, ANSWERED, len(body)
+            exchange.status, exchange.delivery, exchange.length = status, Delivery.ANSWERED, len(body)
             exchange.lines, exchange.for_us = b"Content-Length: %d\r\n" % len(body), for_us or {}
             self.write(body[: len(body) - rest], last=not rest)
 
@@ -114,7 +115,7 @@ class Api:
         if self._loop.now < self.down_until or nemesis.does("refuse") or not exchange.may_send():
             exchange.failure = "refused"
             return exchange.delivery
-        assert exchange.delivery is NOT_SENT
+        assert exchange.delivery is Delivery.NOT_SENT
         wire, head = Wire(self._loop, exchange), exchange.head.decode()
         if head.startswith(("GET /found", "POST /settle")) and nemesis.does("fence down"):
             self._loop.later(0.01, self._rng.choice([wire.fail, lambda: wire.respond(503)]))
@@ -130,7 +131,7 @@ class Api:
 
     def _depart(self, wire, head):
         names = "x-request-id", "x-operation", "authorization", "oncegate-attempt", "idempotency-key"
-        execution = Execution(f"e{len(self.executions)}", *(_header(head, name) for name in names))
+        execution = Execution(f"e{len(self.executions)}", *(_header(head, name) for name in names), self._loop.now)
         request = execution.request
         execution.earlier = [other.denied for other in self.executions if other.request == request]
         self.executions.append(execution)
@@ -156,7 +157,8 @@ class Api:
         self._loop.later(seconds, self._end, wire, execution, plan)
 
     def _end(self, wire, execution, plan):
-        fenced, execution.running = execution.attempt, False
+        # A lying fence has no part in the handler's work, and so calls every attempt "not acted".
+        fenced, execution.running = not execution.key.startswith("lying") and execution.attempt, False
         # With no fence, nothing says that a 500 has been rolled back.
         execution.acted = plan not in ("declines", "dies before its commit") and not (plan == "fails" and fenced)
         self._world.note(f"{execution.id} {'commits' if execution.acted else 'rolls back'}")

@@ -1,7 +1,8 @@
 """One check for each promise. They read what the clients and the API saw, and what was left in the calm."""
 
+import itertools
 import traceback
-from collections import Counter
+from math import inf
 
 from tests.simulation.loop import Injected
 
@@ -12,8 +13,9 @@ _NOT_RUN = {
 
 
 def _is_promised(world, key):
-    """The docs promise nothing of a key once a record has gone, under `on_unknown: retry`, or with no record."""
-    return not world.records.has_forgotten and not key.startswith(("retry", "brief", "keyless", "read", "passing"))
+    """Nothing is promised once a record has gone, under `on_unknown: retry` or a wrong fence, or with no record."""
+    unpromised = "retry", "brief", "lying", "keyless", "read", "passing"
+    return not world.records.has_forgotten and not key.startswith(unpromised)
 
 
 def _responses(world):
@@ -24,10 +26,41 @@ def _responses(world):
             yield request, executions.get(request.answer)
 
 
+def _ran_again(world):
+    """Two callers may share a key only if a stable rule has told them apart."""
+    acted = [execution for execution in world.api.executions if execution.acted]
+    for first, second in itertools.combinations(acted, 2):
+        stable = any(world.rules_of(world.request_of(one)).caller.stable for one in (first, second))
+        if first.key == second.key and (first.caller == second.caller or not stable):
+            yield first, second
+
+
 def at_most_once(world):
-    for key, count in Counter(execution.key for execution in world.api.executions if execution.acted).items():
-        if count > 1 and _is_promised(world, key):
-            yield f"{key} ran {count} times"
+    for first, second in _ran_again(world):
+        if _is_promised(world, first.key):
+            yield f"{first.key} ran as {first.id} and as {second.id}"
+
+
+def a_marked_fence_releases_nothing(world):
+    for first, second in _ran_again(world):
+        marked_at = world.records.marked_at.get(first.key.partition("-")[0])
+        if marked_at and marked_at < first.at and not world.records.has_forgotten:
+            yield f"{first.key} ran as {first.id} and as {second.id}, though its route was marked"
+
+
+def a_retry_gets_its_own_record(world):
+    for request in world.requests:
+        refused = (
+            request.final and request.code in ("caller_changed", "key_reused") and _is_promised(world, request.key)
+        )
+        if refused and world.acted_for(request.key, request.caller, request.body):
+            yield f"{request.id} was refused, under the very config that it had run under"
+
+
+def erased_stays_erased(world):
+    for request, source in _responses(world):
+        if source and world.erased.get(source.id, inf) < request.at and _is_promised(world, request.key):
+            yield f"{request.id} got the response of {source.id}, which had been erased"
 
 
 def no_resend_without_proof(world):
@@ -52,9 +85,10 @@ def exact_replay(world):
     bodies = {request.id: request.body for request in world.requests}
     for request, source in _responses(world):
         replayed, settled = (name in request.headers for name in (b"Idempotent-Replayed", b"Oncegate-Settled"))
+        compares = world.rules_of(request).identity.compares_content
         if source is None or source.key != request.key:
             yield f"{request.id} got a response that the API never gave to its key"
-        elif _is_promised(world, request.key) and bodies[source.request] != request.body:
+        elif bodies[source.request] != request.body and _is_promised(world, request.key) and compares:
             yield f"{request.id} got the response to another request"
         elif not settled and replayed == (source.request == request.id):
             yield f"{request.id} has the wrong Idempotent-Replayed"
@@ -71,7 +105,7 @@ def no_leak(world):
 def no_guess(world):
     acted = {execution.request for execution in world.api.executions if execution.acted}
     for request in world.requests:
-        if request.code in _NOT_RUN and request.id in acted:
+        if request.code in _NOT_RUN and request.id in acted and not request.key.startswith("lying"):
             yield f"{request.id} was told {request.code}, but it acted"
         if request.final and (request.code == "request_in_progress" or not request.whole):
             yield f"{request.id} got no answer, though the faults had ended"
@@ -79,13 +113,14 @@ def no_guess(world):
 
 def exactly_once(world):
     held = {source.key for request, source in _responses(world) if source and source.acted and request.status == 201}
+    held |= {execution.key for execution in world.api.executions if execution.id in world.erased}
     for key in world.key_names.values():
         if key.startswith("fenced") and _is_promised(world, key) and not world.left and key not in held:
             yield f"no client has the response of {key}"
 
 
 def no_false_mark(world):
-    if world.records.has_marks():
+    if world.records.marked_at.keys() - {"lying"}:
         yield "the audit has marked a route whose fence is right"
 
 
@@ -97,6 +132,9 @@ def no_stray_fault(world):
 
 CHECKS = [
     at_most_once,
+    a_marked_fence_releases_nothing,
+    a_retry_gets_its_own_record,
+    erased_stays_erased,
     no_resend_without_proof,
     a_generated_key_acts_once,
     exact_replay,

@@ -6,7 +6,7 @@ from tests.simulation.loop import NODE
 CHANCES = {
     "crash": 0.004, "freeze": 0.01, "cancel": 0.01, "exception": 0.01, "bug": 0.05, "lose request": 0.05,
     "lose reply": 0.05, "delay": 0.08, "repeat": 0.05, "outage": 0.01, "forget": 0.01, "refuse": 0.1, "hang up": 0.15,
-    "stall": 0.15, "operator": 1, "fence down": 0.4, "restart": 0.15,
+    "stall": 0.15, "operator": 1, "fence down": 0.4, "restart": 0.15, "reload": 0.3, "erase": 0.3,
 }  # fmt: skip
 # The task of a loop under `Tasks.keep`, which only a gateway's end cancels.
 _LASTING = "keep_going"

@@ -1,11 +1,14 @@
-"""One store in memory, which decides by the real tables, and each gateway's unreliable link to it."""
+"""One store in memory, which runs the real operations on rows, and each gateway's unreliable link to it."""
 
 from collections import defaultdict
 
-from gateway.core.life import COMPLETED, State
+from msgspec.structs import replace
+
+from gateway.core.life import UNFINISHED, State
+from gateway.core.records import Ref
 from gateway.store.contract import StoreUnavailable
-from gateway.store.postgres.batch import KeyRows
-from gateway.store.rows import MARK, RowStore
+from gateway.store.encoding import decode_meta
+from gateway.store.rows import KeyRows, RowStore
 from tests.simulation.loop import NODE, Injected
 
 TIMEOUT = 0.5
@@ -18,28 +21,32 @@ class Records:
         self.down_until = 0
         self.leasing_until = 0  # a claim or a renewal that lands late keeps its key in flight for one more lease
         self.has_forgotten = False
+        self.marked_at = {}  # by route
 
-    def _view(self, name):
-        return KeyRows(list(self._rows[name].values()), now=int(self._loop.now * 1000), writable=True)
-
-    def apply(self, op):
-        ref = getattr(op[1][0], "ref", op[1][0])
-        view = self._view((ref.namespace, ref.key))
-        result = view.apply(op, None)
-        rows = self._rows[ref.namespace, ref.key] | view.changed
-        self._rows[ref.namespace, ref.key] = {slot: row for slot, row in rows.items() if row}
+    def apply(self, ref, run):
+        rows = self._rows[ref.namespace, ref.key]
+        view = KeyRows(ref.namespace, [replace(row) for row in rows.values()], int(self._loop.now * 1000))
+        result = run(view)
+        for slot in view.gone:
+            rows.pop(slot, None)
+        if view.first_moved_to:
+            rows[view.first_moved_to] = replace(rows.pop(b""), slot=view.first_moved_to)
+        rows |= view.written
+        if ref.namespace.endswith("~marks"):
+            for row in view.written.values():
+                if row.id:
+                    self.marked_at.setdefault(decode_meta(row.meta).route, self._loop.now)
         return result
 
     def unsettled(self, state=None):
-        found = []
-        for name, rows in self._rows.items():
-            for row in rows.values():
-                if row.phase not in (MARK, COMPLETED) and (view := self._view(name))._lives(view.see(row)):
-                    found.append(view.record(name[0], row))
-        return [record for record in found if state in (None, record.state)]
-
-    def has_marks(self):
-        return any(rows and namespace.endswith("~marks") for (namespace, _), rows in self._rows.items())
+        refs = [
+            Ref(namespace, key, row.id)
+            for (namespace, key), rows in self._rows.items()
+            for row in rows.values()
+            if row.phase in UNFINISHED
+        ]
+        found = (self.apply(ref, lambda rows, ref=ref: rows.load(ref)) for ref in refs)
+        return [record for record in found if record and state in (None, record.state)]
 
     def forget(self):
         self._rows.clear()
@@ -51,16 +58,15 @@ class Link(RowStore):
         self._world = world
         self._broken = set()  # operations on a key that always fail
 
-    def _submit(self, op, large=False):
-        world, ref = self._world, getattr(op[1][0], "ref", op[1][0])
-        what = f"{op[1][1] if op[0].__name__ == 'change' else op[0].__name__}"
+    def _submit(self, operation, *, large=False):
+        world, ref = self._world, operation.ref
+        what = operation.update.change if operation.update else operation.run.__qualname__.split(".")[1]
         if world.nemesis.does("bug") and what in ("complete", "release", "abandon", "withdraw"):
             self._broken.add((what, ref.key))
         if (what, ref.key) in self._broken and not world.mended:
             raise Injected
-        if what == "claim" and not op[1][1]:
-            what = "peek"
-        return self._call(f"{NODE.get()} {what} {world.key_names.get(ref.key, '')}", lambda: world.records.apply(op))
+        name = world.key_names.get(ref.key, "")
+        return self._call(f"{NODE.get()} {what} {name}", lambda: world.records.apply(ref, operation.run))
 
     def _call(self, what, run):
         world = self._world
@@ -106,7 +112,7 @@ class Link(RowStore):
             loop.later(delay(), arrive)
         return future
 
-    async def _pages(self, namespace, *, unsettled):
+    async def _pages(self, namespace, *, unfinished):
         yield await self._call("", lambda: self._world.records.unsettled(State.UNKNOWN))
 
     open = close = find = sweep = vitals = None  # the engine calls none of these

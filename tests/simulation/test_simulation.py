@@ -5,9 +5,13 @@ import sys
 
 import pytest
 
-from gateway.core import life
-from gateway.core.life import ANY, Past, Step, Verdict
-from gateway.engine.ownership import Holder
+from gateway.admin import records
+from gateway.core import decide, facts
+from gateway.core.records import Record
+from gateway.engine import keyed
+from gateway.engine.attempt import Attempt
+from gateway.engine.settling.marks import Marks
+from gateway.proxy.passing import Forwarding
 from tests.harness.gateway import environment
 from tests.simulation.checks import report, violations
 from tests.simulation.world import World
@@ -34,33 +38,56 @@ def first_seed_that_breaks(promise):
 
 
 def test_it_finds_a_resend_on_a_missing_record(monkeypatch):
-    claiming = [
-        ({Past.IN_DOUBT}, {verdict}, ANY, ANY, ANY, step)
-        for verdict, step in ((Verdict.FREE, Step.CLAIM), (Verdict.CLAIMED, Step.SEND))
-    ]
-    monkeypatch.setattr(life, "STEPS", claiming + life.STEPS)
-    monkeypatch.setattr(life, "next_step", life.next_step.__wrapped__)
+    def trusting(request, progress, found, **options):
+        if progress.last_attempt is decide.LastAttempt.IN_DOUBT and not found:
+            progress.last_attempt = decide.LastAttempt.NOT_ACTED
+        return decide.decide(request, progress, found, **options)
+
+    monkeypatch.setattr(keyed, "decide", trusting)
     assert first_seed_that_breaks("no resend without proof") is not None
 
 
 def test_it_finds_a_lease_that_outlives_its_request(monkeypatch):
-    leave = Holder.__aexit__
+    leave = Attempt.__aexit__
 
     async def only_if_all_went_well(self, kind, *details):
         if kind is None or not issubclass(kind, Exception):
             await leave(self, kind, *details)
 
-    monkeypatch.setattr(Holder, "__aexit__", only_if_all_went_well)
+    monkeypatch.setattr(Attempt, "__aexit__", only_if_all_went_well)
     assert first_seed_that_breaks("no lease is left") is not None
 
 
 def test_it_finds_a_release_that_is_older_than_the_request(monkeypatch):
-    monkeypatch.setattr(
-        life, "operator_may", lambda _, record, seen: (record.token, record.state) == (seen.token, seen.state)
-    )
+    monkeypatch.setattr(Record, "revision", property(lambda record: (record.token, record.state)))
     assert first_seed_that_breaks("at most once") is not None
 
 
 def test_it_finds_a_write_that_is_sent_again_like_a_read(monkeypatch):
-    monkeypatch.setitem(life.PASSING, (life.Miss.LOST, False), Step.SEND)
+    monkeypatch.setattr(Forwarding, "_is_harmless_read", True)
     assert first_seed_that_breaks("no resend without proof") is not None
+
+
+def test_it_finds_an_engine_that_ignores_a_fences_mark(monkeypatch):
+    async def never_marked(*_):
+        return False
+
+    monkeypatch.setattr(Marks, "has", never_marked)
+    assert first_seed_that_breaks("a marked fence releases nothing") is not None
+
+
+def test_it_finds_a_decision_that_rests_on_the_wrong_one_of_several_records(monkeypatch):
+    closeness = decide._closeness
+    monkeypatch.setattr(decide, "_closeness", lambda match: [not close for close in closeness(match)])
+    assert first_seed_that_breaks("a retry gets its own record") is not None
+
+
+def test_it_finds_a_group_that_outlasts_a_change_of_config(monkeypatch):
+    search = facts.Search
+    monkeypatch.setattr(facts, "Search", lambda *parts: search(*parts[:3], b"1" * 8 if any(parts[3]) else parts[3]))
+    assert first_seed_that_breaks("at most once") is not None
+
+
+def test_it_finds_an_owner_that_brings_back_what_was_erased(monkeypatch):
+    monkeypatch.setattr(records, "new_token", bytes)
+    assert first_seed_that_breaks("erased stays erased") is not None

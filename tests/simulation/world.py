@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 import json
 import logging
 import random
@@ -11,13 +10,13 @@ from dataclasses import dataclass
 from unittest import mock
 from uuid import UUID
 
+from gateway.admin.records import update_to_erase
 from gateway.aio.spool import Spool
 from gateway.aio.tasks import Tasks, wake
-from gateway.config.routing import plans
-from gateway.config.schema import Settings
 from gateway.core.admission import Pass, admit
 from gateway.core.digest import key_digest
 from gateway.core.errors import messages
+from gateway.core.facts import facts_of
 from gateway.core.http.request import Head, Peer, parse_request
 from gateway.core.life import State
 from gateway.core.problems import Problem
@@ -27,48 +26,26 @@ from gateway.engine.keyed import KeyedRequest
 from gateway.engine.settling.asking import Fences
 from gateway.engine.settling.background import BackgroundSettler
 from gateway.engine.settling.marks import Marks
-from gateway.engine.settling.settler import Settler, completion_for
+from gateway.engine.settling.settler import Settler, update_to_settle
 from gateway.engine.sink import ResponseSink
 from gateway.engine.storage import Storage
 from gateway.http.client.exchange import NOBODY
 from gateway.proxy.passing import Forwarding
 from gateway.proxy.route_table import Route
 from gateway.proxy.upload import ClientLeft, Upload
-from gateway.store.contract import Found, StoreUnavailable
+from gateway.store.contract import ClaimResult, StoreUnavailable
 from gateway.store.encoding import Sealer, decode_meta
-from gateway.store.rows import Rows
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.trace import Trace
-from tests.simulation.api import LONGEST, Api
+from tests.simulation.api import Api
+from tests.simulation.configs import CONFIGS, ROUTES, configured
 from tests.simulation.loop import NODE, Loop, virtual_clock
 from tests.simulation.nemesis import Nemesis
 from tests.simulation.store import Link, Records
 
-FENCE = {"fence": "/settle", "token": "t"}
-LOOKUP = {"lookup": "/found?key={key}", "status": 201}
-ROUTES = {
-    "plain": {},
-    "fenced": {"settle": FENCE},
-    "fencedthrice": {"settle": {**FENCE, "attempts": 3}},
-    "keyless": {"settle": FENCE, "key": {"first_of": ["header:Idempotency-Key", "generated"]}},
-    "read": {"resend_reads": True},
-    "passing": {"resend_reads": True, "methods": ["PATCH"]},
-    "lookup": {"settle": LOOKUP},
-    "vouched": {"settle": {**LOOKUP, "release_after": f"{LONGEST}s"}},
-    "brief": {"settle": LOOKUP, "unknown_ttl": "1s"},
-    "retry": {"on_unknown": "retry"},
-}
 # Seconds of calm in which everything has to come to rest.
 PATIENCE = 90
 METRICS = Metrics()
-
-
-@functools.cache
-def configured(wait):
-    routes = [{"name": name, "path": f"/{name}", **rules} for name, rules in ROUTES.items()]
-    defaults = {"wait": wait, "timeout": "1500ms", "give_up_after": "5s"}
-    settings = Settings(upstream="http://api", store={"lease": "2s"}, defaults=defaults, routes=routes)
-    return settings, {plan.rules.route: plan.rules for plan in plans(settings)}
 
 
 @dataclass(eq=False)
@@ -79,6 +56,8 @@ class Request:
     key: str
     caller: str
     body: str
+    config: str
+    at: float
     final: bool  # made in the calm
     over: asyncio.Future
     status: int | None = None
@@ -121,6 +100,7 @@ class Gateway:
     def __init__(self, world, name):
         self.world, self.loop, self.name = world, world.loop, name
         self.dead, self.thaws_at = False, 0
+        self.config = world.rng.choice(world.configs)
         self.running = {}
         self.context = contextvars.Context()
         self.context.run(self._start)
@@ -132,7 +112,7 @@ class Gateway:
         NODE.set(self)
         world = self.world
         storage = Storage(Link(world), Sealer(), METRICS)
-        self.engine = Engine(storage, world.settings, METRICS, places=100)
+        self.engine = Engine(storage, world.settings, METRICS, max_in_flight=100)
         self.upstream = world.api.seen_from_here()
         self.fences = Fences()
         for rules in world.rules.values():
@@ -163,29 +143,30 @@ class Gateway:
         """As proxy/app.py does, once a request has been admitted."""
         route, body = client.key.partition("-")[0], client.body.encode()
         fields = {"Host": "a", "Authorization": client.caller, "X-Request-Id": client.id, "X-Operation": client.key}
+        fields |= {"X-User": client.caller}
         fields |= {} if route == "keyless" else {"Idempotency-Key": client.key}
         headers = [(name.encode(), value.encode()) for name, value in fields.items()]
         client.head = Head(method="GET" if route == "read" else "POST", target=f"/{route}".encode(), headers=headers)
-        request, rules = parse_request(client.head, Peer(b"", b"http", False), ""), self.world.rules[route]
+        request, rules = parse_request(client.head, Peer(b"", b"http", False), ""), self.world.rules_of(client)
         trace = Trace(route, client.id, None, self.loop.now)
         sink, admitted = ResponseSink(client, trace), admit(rules, request, body)
         try:
             if isinstance(admitted, Pass):
-                way, upload = Route(rules, self.upstream, None, self.fences, None), Upload(request, client, None)
-                await Forwarding(request, way, upload=upload, sink=sink, trace=trace).run(self.engine.holding)
+                way, upload = Route(rules, self.upstream, None, self.fences, None, []), Upload(request, client, None)
+                await Forwarding(request, way, upload=upload, sink=sink, trace=trace).run(self.engine.held)
                 return
             keyed = KeyedRequest(
-                request=request,
+                facts=facts_of(request, rules, admitted.identity, rules.caller.identify(request)),
                 body=Spool(body),
-                rules=rules,
+                namespace="oncegate",
                 upstream=self.upstream,
-                identity=admitted.identity,
-                caller=rules.caller.identify(request),
-                older_names=None,
-                fence_for=self.fences.find,
+                fences=self.fences,
                 lookup_server=self.world.api,
+                older_facts=None,
+                sink=sink,
+                trace=trace,
             )
-            await self.engine.protect(keyed, sink, trace)
+            await self.engine.protect(keyed)
         except ClientLeft:
             pass
         except Problem as problem:
@@ -205,7 +186,10 @@ class World(logging.Handler):
         self.nemesis = Nemesis(self.rng, self.note)
         self.faults = list(self.nemesis.chances)
         self.loop = Loop(self.nemesis)
-        self.settings, self.rules = configured(self.rng.choice(["0s", "1s", "6s", "6s"]))
+        self.wait = self.rng.choice(["0s", "1s", "6s", "6s"])
+        self.configs = self.rng.choice([["default"], ["default", "stable"], self.rng.sample(list(CONFIGS), 3)])
+        self.settings, self.rules = configured(self.wait, "default")
+        self.erased = {}  # when, by execution
         self.records, self.api = Records(self.loop), Api(self)
         self.history, self.requests, self.key_names = [], [], {}
         self.faulty = True
@@ -215,9 +199,24 @@ class World(logging.Handler):
     def note(self, what, result=None):
         self.history.append((self.loop.now, what, result))
 
+    def rules_of(self, request):
+        return configured(self.wait, request.config)[1][request.key.partition("-")[0]]
+
+    def request_of(self, execution):
+        return self.requests[int(execution.request[1:])]
+
+    def acted_for(self, key, caller, body):
+        """The request with these that the API has carried out."""
+        acted = (self.request_of(execution) for execution in self.api.executions if execution.acted)
+        return next((one for one in acted if (one.key, one.caller, one.body) == (key, caller, body)), None)
+
     def story(self):
         def shown(result):
-            return result.verdict.name if isinstance(result, Found) else result if isinstance(result, bool) else ""
+            if isinstance(result, ClaimResult):
+                return "granted" if result.granted else shown(result.records)
+            if isinstance(result, list):
+                return f"finds {', '.join(record.state for record in result) or 'nothing'}"
+            return result if isinstance(result, bool) else ""
 
         return [f"{when - 1000:7.3f} {what} {shown(result)}".rstrip() for when, what, result in self.history]
 
@@ -261,6 +260,8 @@ class World(logging.Handler):
         clients = [self._client(key, *who) for key in keys for who in [("ann", "pay"), *rng.choice(others)]]
         if self.nemesis.does("operator"):
             self.loop.later(1, self._operate)
+        if any(key.startswith("lying") for key in keys):
+            clients.append(self._client("lying-another", "ann", "pay"))
         await asyncio.gather(*clients)
 
         self.faulty = False
@@ -288,7 +289,7 @@ class World(logging.Handler):
         for gateway in self.gateways:
             if gateway.dead or gateway.running or gateway.thaws_at > self.loop.now:
                 yield "no lease is left", f"{gateway} is still at work"
-            elif gateway.engine.ownership.held or not gateway.engine.ownership.idle:
+            elif gateway.engine.leases.renewed or not gateway.engine.leases.idle:
                 yield "no lease is left", f"{gateway} still has a lease or a write"
             elif gateway.upstream.outage.since:
                 yield "every outage ends", f"{gateway} still takes the API for down"
@@ -296,7 +297,7 @@ class World(logging.Handler):
             meta = decode_meta(record.meta)
             if record.state is State.IN_FLIGHT:
                 yield "no lease is left", f"{meta.key} is in flight"
-            elif meta.fenced:
+            elif meta.fenced and meta.route != "lying":
                 yield "every fenced key settles", f"{meta.key} is unknown"
         down_until = max(self.records.down_until, self.records.leasing_until, self.api.down_until)
         if self.loop.now < down_until or any(execution.running for execution in self.api.executions):
@@ -309,10 +310,15 @@ class World(logging.Handler):
                 return
 
     async def _request(self, key, caller, body):
-        request = Request(f"r{len(self.requests)}", key, caller, body, not self.faulty, self.loop.create_future())
-        self.requests.append(request)
         gateway = self.rng.choice(self.gateways)
-        self.note(f"{caller} sends {request.id} ({key}, {body}) to {gateway}")
+        if self.nemesis.does("reload"):
+            gateway.config = self.rng.choice(self.configs)
+        if not self.faulty and (first := self.acted_for(key, caller, body)):  # it need be replayed only under that one
+            gateway.config = first.config
+        when = self.loop.now, not self.faulty
+        request = Request(f"r{len(self.requests)}", key, caller, body, gateway.config, *when, self.loop.create_future())
+        self.requests.append(request)
+        self.note(f"{caller} sends {request.id} ({key}, {body}) to {gateway}, under the config {gateway.config!r}")
         if not gateway.dead:
             gateway.accept(request)
             await asyncio.wait([request.over], timeout=self.rng.random() if self.nemesis.does("hang up") else 30)
@@ -323,17 +329,21 @@ class World(logging.Handler):
     def _operate(self):
         """Lists the unknown keys, checks each in the API, and takes a while to say what it has found."""
         for record in self.records.unsettled(State.UNKNOWN):
-            key = decode_meta(record.meta).key
-            executions = [execution for execution in self.api.executions if execution.sent_key == key]
+            meta, later = decode_meta(record.meta), self.rng.choice([0.01, 1, 3])
+            executions = [execution for execution in self.api.executions if execution.sent_key == meta.key]
             acted = [execution for execution in executions if execution.acted]
-            own = [one for one in acted if one.request == decode_meta(record.meta).request_id]
-            if not any(execution.running for execution in executions) and (own or not acted):
-                response = own and given(201, [], own[0].body.encode())
-                completion = completion_for(record, response, by="operator", sealer=Sealer()) if own else None
-                self.loop.later(self.rng.choice([0.01, 1, 3]), self._overrule, key, record, completion)
+            own = [one for one in acted if one.request == meta.request_id]
+            if self.nemesis.does("erase"):
+                self.loop.later(later, self._overrule, meta, record, update_to_erase(record, Sealer()))
+            elif not any(one.running for one in executions) and (own or not acted) and not meta.erased:
+                response = given(201, [], own[0].body.encode()) if own else None
+                update = update_to_settle(record, response, by="operator", sealer=Sealer())
+                self.loop.later(later, self._overrule, meta, record, update)
         if self.faulty:
             self.loop.later(1, self._operate)
 
-    def _overrule(self, key, record, completion):
-        done = self.records.apply((Rows.overrule, (record, completion)))
-        self.note(f"the operator {'resolves' if completion else 'releases'} {key}", done)
+    def _overrule(self, meta, record, update):
+        done = self.records.apply(record.ref, lambda rows: rows.overrule(record, update))
+        self.note(f"the operator says {update.change} of {meta.key}", done)
+        if done and update.change == "erase":
+            self.erased |= {one.id: self.loop.now for one in self.api.executions if one.request == meta.request_id}

@@ -98,6 +98,29 @@ REQUESTS_3 = [
     ("/transactions/7", None, {}, b"x"),
     (f"/compressed?{'a' * 300}", "compressed", {}, b"x"),
 ]
+# What the release itself has left in format-3/release*, beyond those.
+ROUTES_RELEASED = [
+    *ROUTES_3,
+    {"path": "/unstable", "caller": {"jwt": {"secret": SECRET}, "stable": False}},
+    {"path": "/own-key", "preset": "sns", "key": "query:id"},
+    {"path": "/{name}:cancel", "methods": ["PUT"]},
+    {"path": "/{name}:cancel", "key": "path:name"},
+    {"path": "/Hosted", "host": "10.0.0.1", "key": "query:id"},
+    *({"path": f"/{name}", "preset": name} for name in ("shopify", "cloudevents")),
+]
+REQUESTS_RELEASED = [
+    *REQUESTS_3,
+    ("/unstable", "unstable", {"Authorization": f"Bearer {TOKEN}"}, b"x"),
+    ("/own-key?id=own", None, {"x-amz-sns-subscription-arn": "arn:1"}, b"x"),
+    ("/order-9:cancel", None, {}, b"x"),
+    ("/Hosted?id=hosted", None, {"Host": "10.0.0.1"}, b"x"),
+    ("/hosted?id=hosted", "hosted-too", {"Host": "10.0.0.1"}, b"x"),
+    ("/shopify", None, {"X-Shopify-Event-Id": "s1", **PROXIED}, b"x"),
+    ("/cloudevents", None, {}, {"source": "shop", "id": "e1", "data": 1}),
+    ("/Hidden;v=1", "hidden", {"Cookie": "_ga=1, session=ann; session=bob"}, b"x"),
+    ("/redirected?307", "redirected", {"Authorization": "ann"}, b"x"),
+    ("/followed", "redirected", {"Authorization": "ann"}, b"x"),
+]
 # Its frozen records, but for REQUESTS, are sealed with this.
 KEYS_3 = ["AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8="]
 
@@ -110,4 +133,5 @@ def echo_target(exchange):
     exchange.read()
     if "drop" in exchange.query:
         exchange.hang_up()
-    exchange.respond(201, exchange.target.encode(), [("Set-Cookie", "sessionid=1")] * ("cookie" in exchange.query))
+    status = 307 if "307" in exchange.query else 201
+    exchange.respond(status, exchange.target.encode(), [("Set-Cookie", "sessionid=1")] * ("cookie" in exchange.query))

@@ -5,7 +5,6 @@ import gc
 
 import pytest
 
-from gateway.core.life import Verdict
 from gateway.store.contract import StoreUnavailable
 from gateway.store.postgres.connection import Connection
 from gateway.store.redis.link import Link
@@ -40,7 +39,7 @@ def test_a_commit_fails_its_batch_and_the_calls_behind_it_go_out(kind, open_stor
         queued.set()
         with pytest.raises(StoreUnavailable, match=BUG):
             await first
-        assert (await second).verdict is Verdict.CLAIMED
+        assert (await second).granted
 
     db.run(check)
     assert BUG in caplog.text
@@ -59,7 +58,7 @@ def test_a_connection_lost_at_any_step_logs_no_bug(step, open_store, shared_post
         db.claim(db.new())
     monkeypatch.undo()
     assert not failure.value.maybe_applied
-    assert db.claim(db.new()).verdict is Verdict.CLAIMED
+    assert db.claim(db.new()).granted
     gc.collect()  # asyncio reports an unread error when its future goes
     assert caplog.text == ""
 

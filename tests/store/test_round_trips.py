@@ -5,12 +5,11 @@ import contextlib
 
 import pytest
 
-from gateway.core.life import Verdict
-from gateway.store.contract import Completion
 from tests.harness.postgres import PgBouncer
 from tests.harness.processes import wait_for
 from tests.harness.redis import Redis
 from tests.harness.relay import Relay
+from tests.harness.store import completion
 
 
 @pytest.mark.parametrize(("kind", "first"), [("postgres", 2), ("pgbouncer", 2), ("redis", 2), ("replica", 3)])
@@ -25,16 +24,19 @@ def test_round_trips(kind, first, shared_postgres, start, stack, open_store, tmp
     relay = stack.enter_context(contextlib.closing(Relay(server.port)))
     db = open_store(server.url.replace(str(server.port), str(relay.port)))
 
-    def turns(key):
-        claim, before = db.new(key), relay.turns
-        assert db.claim(claim).verdict is Verdict.CLAIMED and db.complete(claim, 201, b"paid", 60_000)
+    def turns(key, caller="ann"):
+        claim, before = db.new(key, caller, group="tenants"), relay.turns
+        assert db.claim(claim).granted and db.complete(claim, 201, b"paid", 60_000)
         between = relay.turns
-        assert db.claim(db.new(key)).payload == b"paid"
+        assert db.claim(db.new(key, caller, group="tenants")).records[0].payload == b"paid"
         return between - before, relay.turns - between
 
-    turns("opens the connections")
+    for caller in ("ann", "bob"):
+        turns("opens the connections", caller)
     relay.delay = 0.02  # so that all which is sent together has gone before any reply comes
     assert min(turns(str(key)) for key in range(5)) == (first, 1)  # Redis is asked for INFO now and then
+    for later_caller in ("bob", "eve"):
+        assert min(turns(str(key), later_caller) for key in range(5)) == (2 if kind == "redis" else 3, 1)
 
 
 def test_no_replay_queues_behind_a_wait_for_a_replica(start, open_store, tmp_path):
@@ -49,12 +51,15 @@ def test_no_replay_queues_behind_a_wait_for_a_replica(start, open_store, tmp_pat
     replica.freeze()
 
     async def check():
-        writes = [db.store.claim(db.new("new")), db.store.complete(running, Completion(201, bytes(100_000), 60_000))]
+        writes = [
+            db.store.claim(db.new("new")),
+            db.store.update(running.ref, running.token, completion(201, bytes(100_000), 60_000)),
+        ]
         waiting = asyncio.gather(*writes)
         while primary("INFO", "clients")["blocked_clients"] < 2:
             await asyncio.sleep(0.005)
-        assert (await db.store.claim(db.new("small"))).payload == b"paid"
-        assert (await db.store.load(claim.ref))[1] == bytes(100_000)
+        assert (await db.store.claim(db.new("small"))).records[0].payload == b"paid"
+        assert (await db.store.load(claim.ref)).payload == bytes(100_000)
         assert primary("INFO", "clients")["blocked_clients"] == 2
         replica.thaw()
         await waiting

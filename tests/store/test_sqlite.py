@@ -5,7 +5,8 @@ import sqlite3
 import pytest
 
 from gateway.core.life import State
-from gateway.store.contract import Completion
+from gateway.core.records import REMOVE
+from tests.harness.store import ABANDON, completion
 
 DAY = 86_400_000
 
@@ -37,17 +38,17 @@ def steps(monkeypatch):
 def test_a_keys_cost_does_not_grow_with_the_other_records(steps, open_store, tmp_path, crowd):
     db = open_store(f"sqlite:///{tmp_path}/oncegate.db")
     same_key = crowd == "callers of the same key"
-    others = [db.new(key="k" if same_key else str(n), caller=n, rule="header") for n in range(3000)]
-    db.together("claim", others)
+    others = [db.new(key="k" if same_key else str(n), caller=n, group="tenants") for n in range(10_000)]
+    db.claim_all(others)
     if crowd == "unknown":
-        db.together("abandon", others)
+        db.change_all(others, ABANDON)
     elif crowd == "completed":
-        db.together("complete", others, Completion(201, b"", DAY))
+        db.change_all(others, completion(201, b"", DAY))
 
-    ours, released = db.new(rule="header"), db.new(caller="bob", rule="header")
+    ours, released = db.new(group="tenants"), db.new(caller="bob", group="tenants")
     for operation, *arguments in [
-        ("claim", ours), ("peek", ours), ("renew", ours), ("abandon", ours), ("complete", ours, 201, b"", DAY),
-        ("claim", ours), ("load", ours.ref), ("claim", released), ("release", released), ("withdraw", released),
+        ("claim", ours), ("read", ours), ("renew", ours), ("abandon", ours), ("complete", ours, 201, b"", DAY),
+        ("claim", ours), ("load", ours.ref), ("claim", released), ("release", released), ("withdraw", released, REMOVE),
     ]:  # fmt: skip
         assert steps(lambda: getattr(db, operation)(*arguments)) < 500, operation  # noqa: B023
 
@@ -57,6 +58,6 @@ def test_listing_unknown_keys_is_linear(steps, open_store, tmp_path):
     costs = []
     for start, end in ((0, 2000), (2000, 20_000)):
         claims = [db.new(key=str(key)) for key in range(start, end)]
-        db.together("claim", claims), db.together("abandon", claims)
+        db.claim_all(claims), db.change_all(claims, ABANDON)
         costs.append(steps(lambda: db.scan(State.UNKNOWN)) / end)
     assert costs[1] < 1.2 * costs[0]

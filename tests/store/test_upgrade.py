@@ -1,7 +1,9 @@
-"""From each release to this one: after an upgrade and, from 0.2.0, side by side during it."""
+"""From each release to this one: after an upgrade and, from 0.3.0, side by side during it."""
 
 import contextlib
+import itertools
 import json
+import random
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +20,11 @@ from tests.store.kinds import (
     REQUESTS,
     REQUESTS_2,
     REQUESTS_3,
+    REQUESTS_RELEASED,
     ROUTES,
     ROUTES_2,
     ROUTES_3,
+    ROUTES_RELEASED,
     SHOP,
     UUID,
     echo_target,
@@ -31,9 +35,11 @@ from tests.store.kinds import (
 RELEASES = {
     1: ("0508e9c", {"routes": ROUTES}, REQUESTS),
     2: ("c3cd1d6", {"routes": ROUTES_2, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_2),
-    3: (None, {"routes": ROUTES_3, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_3),  # this one
+    3: (None, {"routes": ROUTES_3, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_3),
+    "release": ("d8e723c", {"routes": ROUTES_RELEASED, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_RELEASED),
 }
-STORES = [(1, "sqlite"), (1, "redis"), (2, "sqlite"), (2, "redis"), (2, "postgres")]
+KINDS = ["sqlite", "redis", "postgres"]
+STORES = [(1, "sqlite"), (1, "redis"), *itertools.product([2, "release"], KINDS)]
 
 
 @pytest.fixture
@@ -50,28 +56,28 @@ def launch_old(launch, tmp_path):
 
 
 def test_each_example_config_of_the_last_release_passes_the_check(tmp_path):
-    archive = subprocess.run(["git", "archive", "c3cd1d6", "config", "deploy"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", "d8e723c", "config", "deploy"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout has no history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
     files = [*tmp_path.glob("config/**/*.yaml"), *tmp_path.glob("deploy/*/oncegate.yaml")]
     assert len(files) > 15
     for file in files:
-        assert (result := oncegate("check", "--config", file)).returncode == 0, result.stderr
+        assert (result := oncegate("check", "--config", file, env={"SETTLE_TOKEN": "t"})).returncode == 0, result.stderr
 
 
 def check_upgraded(gateway, upstream, version):
     before, requests = upstream.count, RELEASES[version][2]
     for (target, *_), answer in zip(requests, send(gateway, requests), strict=True):
-        is_webhook = any(target.startswith(route["path"]) and "preset" in route for route in ROUTES)
+        is_webhook = any(target.startswith(route["path"]) and "preset" in route for route in ROUTES_RELEASED)
         assert (answer.replayed, answer.body) == (True, b"" if is_webhook else target.encode()), target
     assert send(gateway, LOST[:1])[0].code == "outcome_unknown"
     # The old records still refuse another request and another caller, and a refreshed token runs nothing.
     assert gateway.post("/other", "plain", headers={"Authorization": "bob"}).code == "key_reused"
     assert gateway.post("/second-caller", "plain", body=b"\xff").code == "caller_changed"
     assert gateway.post("/token", "token", headers={"Authorization": "Bearer 2"}, body=b"x").code == "caller_changed"
-    if version == 2:
-        check_no_excuses(gateway)
+    if version != 1:
+        check_no_excuses(gateway, version)
     assert upstream.count == before
     assert len(json.loads(gateway.keys("list", "--json").stdout)) == len(requests + LOST)
 
@@ -88,7 +94,7 @@ def check_upgraded(gateway, upstream, version):
     assert upstream.count == before + 3
 
 
-def check_no_excuses(gateway):
+def check_no_excuses(gateway, version):
     for key in ("order-1", UUID[:-1] + "1"):
         for changed, amount, answer in [
             ({"X-Branch": "south"}, 5, "caller_changed"),
@@ -100,8 +106,13 @@ def check_no_excuses(gateway):
         ]:
             assert gateway.post("/shop", key, headers=SHOP | changed, body={"amount": amount}).code == answer, changed
     headers = {**PROXIED, "X-HTTP-Method-Override": "DELETE", "Content-Type": "application/soap+xml"}
-    assert gateway.post("/proxied", "proxied", headers=headers, body=b"x").code == "caller_changed"
-    assert gateway.post("/tenants?11", "1001", headers={"X-Api-Key": "new"}, body=b"x").code == "caller_changed"
+    assert gateway.post("/proxied", "proxied", headers=headers, body=b"x").status == 422
+    assert (
+        gateway.post(
+            "/tenants?11" if version == 2 else "/tenants/11", "1001", headers={"X-Api-Key": "new"}, body=b"x"
+        ).code
+        == "caller_changed"
+    )
 
 
 @pytest.mark.parametrize(("version", "store"), STORES, indirect=["store"])
@@ -114,78 +125,98 @@ def test_an_old_releases_records_replay(launch, launch_old, upstream, store, ver
     check_upgraded(launch(store=store, **settings), upstream, version)
 
 
-@pytest.mark.parametrize(("version", "kind"), [*STORES, (3, "sqlite"), (3, "redis"), (3, "postgres")])
+@pytest.mark.parametrize(("version", "kind"), [*STORES, *itertools.product([3], KINDS)])
 def test_its_frozen_records_replay(launch, upstream, request, tmp_path, version, kind):
-    folder = Path(__file__).parent / f"format-{version}"
+    files = Path(__file__).parent / ("format-3/release" if version == "release" else f"format-{version}/kinds")
     if kind == "sqlite":
         url = "sqlite:///old.db"
         with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
-            db.executescript((folder / "kinds.sql").read_text() + "UPDATE records SET expires = 9e12;")
+            db.executescript(Path(f"{files}.sql").read_text() + "UPDATE records SET expires = 9e12;")
     elif kind == "redis":
         url = (redis := request.getfixturevalue("own_redis")).url
-        for command in json.loads((folder / "kinds.json").read_text()):
+        for command in json.loads(Path(f"{files}.json").read_text()):
             redis(*(argument.encode("latin-1") for argument in command))
     else:
-        url = request.getfixturevalue("shared_postgres").new_database((folder / "kinds-postgres.sql").read_text())
+        url = request.getfixturevalue("shared_postgres").new_database(Path(f"{files}-postgres.sql").read_text())
     check_upgraded(launch(store={"url": url, "encryption_keys": KEYS_3}, **RELEASES[version][1]), upstream, version)
 
 
-@pytest.fixture(params=["redis", "postgres"])
-def pair(request, launch, launch_old, tmp_path):
-    store = {"url": request.getfixturevalue(f"shared_{request.param}").url, "namespace": tmp_path.name, "lease": "1s"}
-    return launch_old(2, store), launch(store=store, **RELEASES[2][1])
+@pytest.fixture
+def pair(launch, launch_old, store):
+    store = {**store, "lease": "1s"}
+    return launch_old("release", store), launch(store=store, **RELEASES["release"][1])
 
 
 def test_side_by_side_the_old_one_refuses_what_the_new_one_ran(pair, upstream):
     old, new = pair
-    requests = [request for request in REQUESTS_2 if request[1] != "1001"]
-    assert {answer.status for answer in send(new, requests)} == {201}
-    assert {answer.code for answer in send(old, requests)} == {"store_unavailable"}
-    assert upstream.count == len(requests)
+    upstream.handler = echo_target
+    assert not any(answer.code or answer.replayed for answer in send(new, REQUESTS_RELEASED))
+    assert {answer.code for answer in send(old, REQUESTS_RELEASED)} == {"store_unavailable"}
+    assert upstream.count == len(REQUESTS_RELEASED)
 
 
-def test_side_by_side_the_new_one_replays_what_the_old_one_ran(pair, upstream):
-    old, new = pair
-    for first, second in zip(send(old, REQUESTS_2), send(new, REQUESTS_2), strict=True):
-        assert second.replayed and second.body in (first.body, b"")
-    assert upstream.count == len(REQUESTS_2)
-
-
-@pytest.mark.parametrize("first_record", ["stays", "is released"])
-@pytest.mark.parametrize("old_callers", [1, 3, 12])
-def test_the_old_one_meets_a_later_callers_new_record(pair, upstream, old_callers, first_record):
+@pytest.mark.parametrize("first_record", ["stays", "is released", "expires"])
+@pytest.mark.parametrize("old_callers", [0, 1, 12])
+def test_the_old_one_meets_a_later_callers_new_record(launch, pair, upstream, store, old_callers, first_record):
     old, new = pair
 
-    def post(gateway, caller, token=None):
-        return gateway.post(f"/pay/{caller}", headers={"Authorization": token or caller})
+    def post(gateway, caller, token=None, query=""):
+        return gateway.post(f"/pay/{caller}{query}", headers={"Authorization": token or caller})
 
-    firsts = [post(old, f"old-{caller}") for caller in range(old_callers)]
-    ran = post(new, "new")
+    firsts = {f"old-{caller}": post(old, f"old-{caller}") for caller in range(old_callers)}
+    brief = launch(store=store, defaults={"ttl": "1s"}) if first_record == "expires" else new
+    post(brief, "brief")
+    firsts |= {f"new-{caller}": post(new, f"new-{caller}") for caller in range(10)}
+
+    def first_new():
+        return [one for one in new.admin("GET", "/keys/key-1").json["records"] if one["path"] == "/pay/brief"]
+
     if first_record == "is released":
-        (oldest,) = (one for one in new.admin("GET", "/keys/key-1").json["records"] if one["path"] == "/pay/old-0")
-        assert new.admin("POST", f"/keys/key-1/release?id={oldest['id']}").status == 200
-        del firsts[0]
-    assert post(old, "new").code == "store_unavailable"
-    if old_callers < 8 or "redis" in old.config.read_text():  # the changelog gives this limit
-        assert post(old, "new", token="refreshed").code == "store_unavailable"
-    assert post(new, "new").is_replay_of(ran)
-    for caller, first in enumerate(firsts, old_callers - len(firsts)):
-        assert post(new, f"old-{caller}").is_replay_of(first)
-    assert upstream.count == old_callers + 1
+        assert new.admin("POST", f"/keys/key-1/release?id={first_new()[0]['id']}").status == 200
+    elif first_record == "expires":
+        wait_for(lambda: not first_new())
+    assert {post(old, "new-9", token).code for token in ("new-9", "refreshed")} == {"store_unavailable"}
+    assert all(post(new, caller).is_replay_of(first) for caller, first in firsts.items())
+    assert upstream.count == len(firsts) + 1
+
+
+@pytest.mark.parametrize("finished", [0, 1])
+def test_the_new_one_lets_the_old_one_finish_its_work_on_a_key(pair, upstream, finished):
+    old, new = pair
+    for caller in range(finished):
+        old.post("/header", headers={"X-User": caller})
+    with old.begin("/header?hold", headers={"X-User": "ann"}) as anns:
+        upstream.wait_for(finished + 1)
+        with new.begin("/header", headers={"X-User": "bob"}) as bobs:
+            wait_for(lambda: new.metric("waiting") or upstream.count == finished + 2)
+            upstream.gate.set()
+            first = anns.answer()
+            assert bobs.answer().status == 201
+    assert new.post("/header?hold", headers={"X-User": "ann"}).is_replay_of(first)
 
 
 @pytest.mark.parametrize("path", ["/header", "/default"])
-def test_side_by_side_racing_duplicates_run_once(pair, upstream, path):
-    def post(number):
-        key, caller = divmod(number // 4, 3)
-        return pair[number % 2].post(path if path == "/header" else f"/{caller}", key, headers={"X-User": caller})
+def test_side_by_side_under_load_nothing_runs_twice(pair, upstream, path):
+    """Twenty callers share each key. Where they are not stable, each has an endpoint, and new tokens too."""
+    rng = random.Random(path)
+    # The old one has each key to itself at first, for ever longer.
+    tries = [
+        (key, caller, pair[place > key and rng.random() < 0.5])
+        for key in range(0, 60, 4)
+        for place, caller in enumerate(rng.sample(list(range(20)) * 4, 80))
+    ]
+
+    def post(key, caller, gateway):
+        token = {} if path == "/header" else {"Authorization": rng.random() < 0.8}
+        return gateway.post(path if path == "/header" else f"/{caller}", key, headers={"X-User": caller, **token})
 
     with ThreadPoolExecutor(12) as pool:
-        assert {answer.status for answer in pool.map(post, range(600))} <= {201, 503}
-    for number in range(1, 600, 4):
-        assert wait_for(lambda: post(number).status == 201)  # noqa: B023
+        codes = {answer.code for answer in pool.map(lambda one: post(*one), tries)}
+    assert codes - {"caller_changed"} == {None, "store_unavailable"}
+    for key, caller in {one[:2] for one in tries}:
+        assert post(key, caller, pair[1]).code in (None, "caller_changed")
     ran = [(got.header("Idempotency-Key"), got.header("X-User")) for got in upstream.requests]
-    assert len(ran) == len(set(ran)) == 150
+    assert len(ran) == len(set(ran)) == 300
 
 
 def test_the_old_ones_sweep_does_not_hide_a_dead_new_gateways_key(pair, upstream):

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from gateway.core.callers.names import KINDS, Kind
+from gateway.core.callers.names import Kind, kind_of_name
 from gateway.core.identity.keys import is_random
 
 BASE62 = string.digits + string.ascii_letters
@@ -61,4 +61,4 @@ def test_keys_that_two_callers_can_share_are_plain():
     ],
 )
 def test_what_sign_in_proxies_and_frameworks_send_is_recognised(place, names):
-    assert {KINDS[place][name.encode()] for name in names.split()} <= {Kind.CREDENTIAL, Kind.IDENTITY}
+    assert {kind_of_name(place, name.encode()) for name in names.split()} <= {Kind.CREDENTIAL, Kind.IDENTITY}

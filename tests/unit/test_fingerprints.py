@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from gateway.core.http.request import Head, Peer, parse_request
 from gateway.core.identity import documents
-from gateway.core.identity.fingerprint import Sameness, identify
+from gateway.core.identity.fingerprint import IdentityRule, identify
 from gateway.core.identity.keys import KeyRule, parse_source
 
-RULE = Sameness(key=KeyRule(((parse_source("header:Key"),),)))
+RULE = IdentityRule(key=KeyRule(((parse_source("header:Key"),),)))
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),

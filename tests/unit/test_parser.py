@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gateway.core.http.forwarding import ANSWERED
+from gateway.core.http.forwarding import Delivery
 from gateway.http.client.exchange import Exchange
 from gateway.http.client.parser import MAX_HEAD, Malformed, ResponseParser
 from tests.unit.test_transport import OK, WHOLE
@@ -28,7 +28,7 @@ def parse(*pieces, method=b"GET", framing="length", parser=None):
         malformed = True
     body = b"".join(exchange.chunks)
     assert exchange.buffered == exchange.received == len(body)
-    assert (exchange.delivery is ANSWERED) == bool(exchange.status)
+    assert (exchange.delivery is Delivery.ANSWERED) == bool(exchange.status)
     fields = {name: getattr(exchange, name) for name in ("status", "lines", "for_us", "length", "done")}
     if not malformed:
         parser.feed_eof(exchange)

@@ -9,6 +9,7 @@ const MEANINGS = {
   in_flight: "in flight: it is running now",
   unknown: "unknown: it may have run",
   completed: "completed: it ran",
+  released: "released: its next request runs",
   unreadable: "unreadable: it is damaged, or from a newer Oncegate",
 };
 const SETTLES = { fence: "its fence is to settle it", lookup: "it is looked up when its client retries" };
@@ -90,9 +91,10 @@ function Details(record) {
     "Request id": record.request_id,
     "First seen": time(record.created),
     Expires: record.expires && time(record.expires),
+    Released: record.history.length > 0 && record.history.map((one) => html`<div>${time(one.released)} by the ${one.by}, when request ${one.request_id} was ${one.was} ${one.status}</div>`),
   };
   const correctable = record.settled_by === "operator" && !record.erased;
-  const actions = { unknown: ["release", "resolve"], in_flight: [] }[record.state] ?? (correctable ? ["release", "correct"] : ["release"]);
+  const actions = { unknown: ["release", "resolve"], in_flight: [], released: [] }[record.state] ?? (correctable ? ["release", "correct"] : ["release"]);
   const stored = record.response && {
     status: String(record.status),
     headers: record.response.headers.filter(([name]) => name.toLowerCase() !== "content-length").map((header) => header.join(": ")).join("\n"),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from gateway.core.callers.evidence import SENDER, Likeness
+from gateway.core.callers.matching import SENDER, CallerMatch
 from gateway.core.callers.names import Kind
 from gateway.core.callers.rule import CallerRule, FieldName
 
@@ -27,16 +27,16 @@ class Diagnosis(msgspec.Struct, frozen=True, gc=False):
     setting: str | None
 
 
-def setting_for(likeness: Likeness, rule: CallerRule, *, collision: bool) -> str | None:
-    differs = likeness.differs
-    if rule.kind not in ("credentials", "fields") or rule.stable or not likeness.comparable or SENDER in differs:
+def setting_for(match: CallerMatch, rule: CallerRule, *, collision: bool) -> str | None:
+    differs = match.differs
+    if rule.kind not in ("credentials", "fields") or rule.stable or not match.comparable or SENDER in differs:
         return None
     if rule.kind == "fields":
         return _line(_STATE, rule.ordered) if differs and _are_headers(rule.ordered) else None
     strays = [field for field in differs if rule.kind_of(field) is Kind.OTHER and not _never_a_name(field)]
     if strays == differs and not collision:
         return _line(_IGNORE, [*rule.ignored, *strays]) if strays else None
-    shared = [field for field in likeness.shared if not _never_a_name(field)]
+    shared = [field for field in match.shared if not _never_a_name(field)]
     identities = [field for field in shared if rule.kind_of(field) in (Kind.CREDENTIAL, Kind.IDENTITY)]
     names = (
         identities if set(identities) & set(differs) else sorted({*identities, *set(strays * collision) & {*shared}})

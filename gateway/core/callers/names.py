@@ -7,6 +7,7 @@ response, while one that is missing only costs a refusal. Patterns are shell-sty
 import fnmatch
 import re
 from enum import Enum, auto
+from functools import lru_cache
 
 from gateway.core.http.selectors import SELECTING_HEADERS
 
@@ -149,7 +150,6 @@ class Kind(Enum):
 
 # No real name is longer, and the cache below keeps them.
 LONGEST_NAME = 256
-_REMEMBERED = 4096
 
 
 def compiled(*lists: str) -> re.Pattern[bytes]:
@@ -157,32 +157,21 @@ def compiled(*lists: str) -> re.Pattern[bytes]:
     return re.compile("|".join(patterns).encode(), re.IGNORECASE)
 
 
-class _Kinds(dict[bytes, Kind]):
-    """By name, filled in as names are met."""
-
-    def __init__(self, exact: dict[bytes, Kind], *, harmless: dict[str, str], credentials: str) -> None:
-        self._exact = exact
-        self._patterns = {
-            Kind.HARMLESS: compiled(*harmless.values()),
-            Kind.CREDENTIAL: compiled(credentials),
-            Kind.IDENTITY: compiled(_IDENTITY),
-        }
-
-    def __missing__(self, name: bytes) -> Kind:
-        if len(name) > LONGEST_NAME:
-            return Kind.IDENTITY
-        if len(self) >= _REMEMBERED:
-            self.clear()
-        matching = (kind for kind, pattern in self._patterns.items() if pattern.match(name))
-        kind = self[name] = self._exact.get(name) or next(matching, Kind.OTHER)
-        return kind
+_HARMLESS = {"header": compiled(*HARMLESS_HEADERS.values()), "cookie": compiled(*HARMLESS_COOKIES.values())}
+_CREDENTIALS = {"header": compiled(_CREDENTIAL_HEADERS), "cookie": compiled(_CREDENTIAL_COOKIES)}
+_IDENTITIES = compiled(_IDENTITY)
 
 
-KINDS = {
-    "header": _Kinds(
-        dict.fromkeys(SELECTING_HEADERS, Kind.SELECTING), harmless=HARMLESS_HEADERS, credentials=_CREDENTIAL_HEADERS
-    ),
-    "cookie": _Kinds(
-        dict.fromkeys(_BALANCER_COOKIES, Kind.HARMLESS), harmless=HARMLESS_COOKIES, credentials=_CREDENTIAL_COOKIES
-    ),
-}
+def kind_of_name(place: str, name: bytes) -> Kind:
+    return _kind_of_name(place, name) if place in _HARMLESS and len(name) <= LONGEST_NAME else Kind.IDENTITY
+
+
+@lru_cache(maxsize=4096)
+def _kind_of_name(place: str, name: bytes) -> Kind:
+    if place == "header" and name in SELECTING_HEADERS:
+        return Kind.SELECTING
+    if _HARMLESS[place].match(name) or (place == "cookie" and name in _BALANCER_COOKIES):
+        return Kind.HARMLESS
+    if _CREDENTIALS[place].match(name):
+        return Kind.CREDENTIAL
+    return Kind.IDENTITY if _IDENTITIES.match(name) else Kind.OTHER

@@ -18,7 +18,7 @@ def own_headers(request: Request, rule: CallerRule) -> Headers:
     for label, values in rule.default_caller(request).fields.items():
         place, name = FieldName.of(label)
         for value in values.split(b"\n"):
-            if place == "cookie":
+            if place != "header":
                 jar.append(b"%b=%b" % (name, value) if name else value)
             elif name not in _NEVER and name not in _AS_SENT and not name.startswith(b"hx-"):
                 headers.append((name, value))

@@ -1,22 +1,22 @@
 """A route's `caller` rule, and what it reads in a request."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.callers.names import KINDS, Kind
+from gateway.core.callers.names import Kind, kind_of_name
 from gateway.core.digest import digest
 from gateway.core.http.headers import TOKEN, cookies
 from gateway.core.http.request import Request
 from gateway.core.problems import Problem
 
 # A field's label is the letter of its place and its name, as in b"hauthorization".
-LETTERS = {"header": b"h", "cookie": b"c", "claim": b"t"}
+LETTERS = {"header": b"h", "cookie": b"c", "hidden-cookie": b"i", "claim": b"t", "api": b"a"}
 _PLACES = {letter: place for place, letter in LETTERS.items()}
 # A shorter cookie can be guessed, or be the same for many callers.
 LONG_ENOUGH = 16
@@ -30,19 +30,10 @@ _NOBODY = re.compile(
 )
 _LONGEST_NOBODY = len(b"bearer [object object]")
 _INNER_COOKIE = re.compile(rb"[,\s]([^,\s=]++)\s*+=")
-_COMMA, _TAB = b",\t"
-# An enum's members are slow to look up.
-_HARMLESS, _SELECTING, _CREDENTIAL, _OTHER = Kind.HARMLESS, Kind.SELECTING, Kind.CREDENTIAL, Kind.OTHER
-
-# A name, its label, its kind, and what picks the part of its value that counts.
-_Compared = tuple[bytes, bytes, Kind, Callable[[bytes], bytes] | None]
-# Which of a request's names are compared. A client program sends the same names each time, and most are harmless.
-_PICKED: dict[object, list[_Compared]] = {}
-_MOST_LISTS, _MOST_NAMES, _MOST_BYTES = 256, 48, 1024
 
 
 class FieldName(NamedTuple):
-    place: str  # header, cookie or, in a token, claim
+    place: str  # one of LETTERS: a claim is in a token, and `api` is what `caller.auth` has answered
     name: bytes  # a header's is in lower case
 
     def __str__(self) -> str:
@@ -63,10 +54,11 @@ class FieldName(NamedTuple):
 
 
 AUTHORIZATION = FieldName("header", b"authorization")
+API_CALLER = FieldName("api", b"id")
 
 
 class Caller(msgspec.Struct, frozen=True, gc=False):
-    name: object  # callers with different names have different records
+    name: object  # callers with different names have different records; None under `caller: none`
     # What a retry is compared by before it gets the response, by label. Repeats are joined by line breaks, in their
     # order, which can decide who logs in.
     fields: dict[bytes, bytes]
@@ -90,10 +82,7 @@ def places(request: Request) -> list[tuple[str, dict[bytes, list[bytes]]]]:
     if lines := request.fields.get(b"cookie"):
         jar: dict[bytes, list[bytes]] = {}
         for name, value in cookies(lines):
-            if name in jar:
-                jar[name].append(value)
-            else:
-                jar[name] = [value]
+            jar.setdefault(name, []).append(value)
         found.append(("cookie", jar))
     return found
 
@@ -102,10 +91,11 @@ def places(request: Request) -> list[tuple[str, dict[bytes, list[bytes]]]]:
 class CallerRule:
     kind: str  # credentials, none, fields, jwt or auth
     stable: bool  # one person always has the same name, so different names are independent
-    fields: tuple[FieldName, ...] = ()  # what names the caller; with `kind`, they tell this rule from others
+    fields: tuple[FieldName, ...] = ()  # those that name the caller
     harmless: frozenset[FieldName] = frozenset()  # beyond the built-in names: `ignored`, and the key's own headers
     ignored: tuple[FieldName, ...] = ()
     token: FieldName = AUTHORIZATION  # where a JWT is
+    asks: tuple[str, ...] = ()  # under `auth`: its URL, and where the answer has the id
 
     @cached_property
     def ordered(self) -> list[FieldName]:
@@ -113,7 +103,8 @@ class CallerRule:
 
     @cached_property
     def digest(self) -> bytes:
-        return digest(self.kind, self.ordered)[:8]
+        """Equal only for rules that give any one request the same name."""
+        return digest(self.kind, self.ordered, self.token, self.asks)[:8]
 
     def require(self, request: Request) -> None:
         """Raises `caller_unverified` if the request lacks what the rule reads."""
@@ -126,53 +117,43 @@ class CallerRule:
         """For the rules that need nothing but the request."""
         if self.kind == "credentials":
             return self.default_caller(request)
-        values = {field.label: _required(field, request) for field in self.ordered}
-        return Caller(list(values.values()), {label: b"\n".join(value) for label, value in values.items()})
+        fields = {field.label: b"\n".join(_required(field, request)) for field in self.ordered}
+        return Caller(sorted(fields.items()) or None, fields)
 
     def default_caller(self, request: Request) -> Caller:
         """All that is not harmless is compared.
 
-        Only what looks like an identity names the record. So a stray header doesn't make a key new on another endpoint.
+        Only what looks like an identity names the caller. So a stray header doesn't make a key new on another endpoint.
         """
         identity, fields, guest = [], {}, True
         for place, values in places(request):
-            if (compared := _PICKED.get(asked := (self.harmless, place, *values))) is None:
-                compared = self._pick(place, list(values), asked)
-            for name, label, kind, lasting_part in compared:
+            for name, label, kind in _compared(place, tuple(values), self.harmless):
                 value = b"\n".join(values[name])
-                if lasting_part and not (value := b"\n".join(map(lasting_part, values[name])).strip()):
-                    continue
+                if label in _LASTING_PART:
+                    value = b"\n".join(map(_LASTING_PART[label], values[name])).strip()
+                    if not value:
+                        continue
                 fields[label] = value
-                if kind is not _OTHER:
-                    identity.append((place, name, value))
-                    guest = guest and not (kind is _CREDENTIAL and _is_personal(place, name, value, request))
+                if kind is not Kind.OTHER:
+                    identity.append((label, value))
+                if kind is Kind.CREDENTIAL and _is_personal(place, name, value, request):
+                    guest = False
         if (lines := request.fields.get(b"cookie")) and _has_other_separators(b"; ".join(lines)):
             for label, value in self._hidden_cookies(lines):
                 fields[label] = fields.get(label, b"") + b"\n" + value
-        identity.sort()
-        return Caller(identity, fields, guest)
+        return Caller(sorted(identity), fields, guest)
 
     def _hidden_cookies(self, lines: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
         """What some servers read as a further cookie inside a harmless one, as in `_ga=1, session=ann`."""
         for name, value in cookies(lines):
-            if self.kind_of(FieldName("cookie", name)) is _HARMLESS:
+            if self.kind_of(FieldName("cookie", name)) is Kind.HARMLESS:
                 for inner in _INNER_COOKIE.finditer(whole := name + b"=" + value):
-                    if self.kind_of(field := FieldName("cookie", inner[1])) is not _HARMLESS:
-                        yield field.label, whole[inner.end() :]
+                    if self.kind_of(FieldName("cookie", inner[1])) is not Kind.HARMLESS:
+                        yield FieldName("hidden-cookie", inner[1]).label, whole[inner.end() :]
                         break
 
-    def _pick(self, place: str, names: list[bytes], asked: object) -> list[_Compared]:
-        kinds = ((name, LETTERS[place] + name, self.kind_of(FieldName(place, name))) for name in names)
-        compared = [(*one, _LASTING_PART.get(one[1])) for one in kinds if one[2] not in (_HARMLESS, _SELECTING)]
-        if len(names) <= _MOST_NAMES and sum(map(len, names)) <= _MOST_BYTES:
-            if len(_PICKED) >= _MOST_LISTS:
-                _PICKED.clear()
-            _PICKED[asked] = compared
-        return compared
-
     def kind_of(self, field: FieldName) -> Kind:
-        kind = KINDS[field.place][field.name] if field.place in KINDS else Kind.IDENTITY
-        return Kind.HARMLESS if field in self.harmless and kind is not Kind.SELECTING else kind
+        return _kind_of(field, self.harmless)
 
     def jwt_in(self, request: Request) -> bytes:
         values = self.token.values(request)
@@ -193,8 +174,20 @@ def unverified(reason: str) -> Problem:
     return Problem("caller_unverified", f"{reason}. This attempt was not run; sign in, and retry with the same key.")
 
 
+def _kind_of(field: FieldName, harmless: frozenset[FieldName]) -> Kind:
+    kind = kind_of_name(field.place, field.name)
+    return Kind.HARMLESS if field in harmless and kind is not Kind.SELECTING else kind
+
+
+@lru_cache(maxsize=128)  # a client program sends the same names each time, and most are harmless
+def _compared(place: str, names: tuple[bytes, ...], harmless: frozenset[FieldName]) -> list[tuple[bytes, bytes, Kind]]:
+    """Those that the default rule compares, each with its label and its kind."""
+    kinds = ((name, LETTERS[place] + name, _kind_of(FieldName(place, name), harmless)) for name in names)
+    return [(name, label, kind) for name, label, kind in kinds if kind not in (Kind.HARMLESS, Kind.SELECTING)]
+
+
 def _has_other_separators(line: bytes) -> bool:
-    return _COMMA in line or _TAB in line or line.count(b" ") != line.count(b"; ")
+    return b"," in line or b"\t" in line or line.count(b" ") != line.count(b"; ")
 
 
 def _is_personal(place: str, name: bytes, credential: bytes, request: Request) -> bool:
@@ -213,7 +206,7 @@ def _required(field: FieldName, request: Request) -> list[bytes]:
             f"This route identifies callers by the {field.place} {field.name.decode()}, which is missing or empty. "
             "Nothing was run; send it.",
         )
-    return list(map(_workloads, values)) if field == ("header", CLIENT_CERTIFICATE) else values
+    return list(map(workloads, values)) if field == ("header", CLIENT_CERTIFICATE) else values
 
 
 # Headers of which only a part stays the same between attempts
@@ -222,7 +215,7 @@ def _required(field: FieldName, request: Request) -> list[bytes]:
 _ELEMENT, _PAIR = (re.compile(rb'(?:"(?:\\.|[^"\\])*"?|[^"%b])+' % separator) for separator in (b",", b";"))
 
 
-def _workloads(certificates: bytes) -> bytes:
+def workloads(certificates: bytes) -> bytes:
     """Each pod of a mesh's workload has a certificate of its own, with the same SPIFFE name."""
     elements = []
     for element in _ELEMENT.findall(certificates):
@@ -239,12 +232,12 @@ def _own_baggage(baggage: bytes) -> bytes:
     return b",".join(
         b"%b=%b" % (name, value)
         for name, value in sorted(members, key=itemgetter(0))
-        if value and KINDS["header"][re.sub(rb"[._]", b"-", name.lower())] is not _HARMLESS
+        if value and kind_of_name("header", re.sub(rb"[._]", b"-", name.lower())) is not Kind.HARMLESS
     )
 
 
 _LASTING_PART = {
-    b"h" + CLIENT_CERTIFICATE: _workloads,
+    b"h" + CLIENT_CERTIFICATE: workloads,
     b"hbaggage": _own_baggage,
     b"hcorrelation-context": _own_baggage,
 }

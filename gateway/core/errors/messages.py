@@ -12,7 +12,7 @@ _FOR_THE_OPERATOR = (
 def key_missing(rules: Rules) -> Problem:
     return Problem(
         "key_missing",
-        f"This route needs an idempotency key ({rules.sameness.key}). Nothing was run. "
+        f"This route needs an idempotency key ({rules.identity.key}). Nothing was run. "
         "Send a unique key, such as a UUID, and the same one with each retry.",
     )
 
@@ -74,18 +74,18 @@ def pending() -> Problem:
     )
 
 
-def unknown(rules: Rules, own: bool = True, status: int = 0) -> Problem:
+def unknown(*, will_retry: bool, status: int = 0) -> Problem:
     what = "The request may have reached the upstream, and no whole response came back."
     if status:
         what = f"The request was answered with status {status}, which doesn't tell whether it took effect."
-    if rules.retry_unknown and own:
+    if will_retry:
         advice = "A retry with the same key will run it again."
     else:
         advice = (
             "It will not be sent again. Don't resend it with a new key: check with the API whether it took effect, "
             "or give the key to the operator, who can settle it."
         )
-    return Problem("outcome_unknown", f"{what} {advice}", rules.retry_unknown and own, status or None)
+    return Problem("outcome_unknown", f"{what} {advice}", will_retry, status or None)
 
 
 def too_slow() -> Problem:

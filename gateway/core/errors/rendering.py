@@ -66,9 +66,7 @@ _PAGE = """<!doctype html>
 def render(problem: Problem, head: Head, *, request_id: str, rules: Rules | None) -> tuple[int, Headers, bytes]:
     kind, template = KINDS[problem.code], rules.errors.get(problem.code, _AS_IT_IS) if rules else _AS_IT_IS
     # SNS, for one, drops an event that gets a 4xx.
-    status = template.status or (
-        503 if rules and rules.webhook and problem.retry and kind.status < 500 else kind.status
-    )
+    status = template.status or (503 if rules and rules.preset and problem.retry and kind.status < 500 else kind.status)
     code = template.code or problem.code
     values = Values(
         head.headers,
@@ -105,7 +103,7 @@ def render(problem: Problem, head: Head, *, request_id: str, rules: Rules | None
         headers.append((b"Retry-After", b"1"))
     if status == 401:  # HTTP asks for one, and OAuth clients refresh their token on it
         headers.append((b"WWW-Authenticate", b'Bearer error="invalid_token"'))
-    key_headers = rules.sameness.key.headers if rules else _DEFAULT_KEY_HEADERS
+    key_headers = rules.identity.key.headers if rules else _DEFAULT_KEY_HEADERS
     if allowed := cors.consent(head.method, head.headers, key_headers):
         exposed = b", ".join([_EXPOSED, *(name.encode() for name, _ in template.headers)])
         headers += [*allowed, (b"Access-Control-Expose-Headers", exposed)]

@@ -5,7 +5,6 @@ import contextlib
 import re
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Final
 from urllib.parse import unquote_to_bytes
 
 from msgspec.structs import replace
@@ -20,12 +19,6 @@ class Delivery(Enum):
     NOT_SENT = auto()  # no byte of it has left this process
     UNKNOWN = auto()  # it may have reached the upstream
     ANSWERED = auto()  # the head of a response has come
-
-
-# An enum's members are slow to look up, and each request needs these a dozen times.
-NOT_SENT: Final = Delivery.NOT_SENT
-UNKNOWN: Final = Delivery.UNKNOWN
-ANSWERED: Final = Delivery.ANSWERED
 
 
 _MAY_LIST_HEADERS = re.compile(rb"sign|jws|authorization")

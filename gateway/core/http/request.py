@@ -3,15 +3,13 @@
 import ipaddress
 import re
 from functools import lru_cache
+from typing import Literal
 from urllib.parse import unquote_to_bytes
 
 import msgspec
 
 from gateway.core.http.headers import HOP_BY_HOP, KEY_HEADERS, Headers, named_by_connection, tokens, without
 from gateway.core.problems import Problem
-
-# In bytes, CPython finds a number ten times as fast as it finds b"%".
-PERCENT, _HASH, _DOT = ord("%"), ord("#"), ord(".")
 
 _MAX_ID = 200
 _NONE: frozenset[bytes] = frozenset()
@@ -20,9 +18,6 @@ _NOT_FORWARDED = HOP_BY_HOP | {b"expect"}
 _OURS = (b"oncegate-", b"oncegate_")
 _FORWARDING = (b"x-forwarded-", b"x_forwarded_", b"forwarded")
 _UNTRUSTED = _OURS + _FORWARDING
-# The lower case of names that are passed on from any peer. Clients choose them, so there is a limit.
-_ORDINARY: dict[bytes, bytes] = {}
-_MAX_ORDINARY, _LONGEST_ORDINARY = 2048, 64
 _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#@]+)([/?].*)?", re.IGNORECASE)
 _HOST = re.compile(rb"(\[[0-9a-f:.]+\]|[a-z0-9._~%!$&'()*+;=-]*)(?::[0-9]*)?")
 
@@ -74,26 +69,19 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
     Oncegate-* headers are dropped here, before any rule sees them. So are an untrusted peer's forwarding headers.
     """
     method, target, version, trusted = head.method, head.target, head.version, peer.trusted
-    dropped = _OURS if trusted else _UNTRUSTED
     headers: Headers = []
     fields: dict[bytes, list[bytes]] = {}
     hop: dict[bytes, list[bytes]] = {}
     untrusted_addresses = b""
     for header in head.headers:
-        if (name := _ORDINARY.get(header[0])) is None:
-            name = header[0].lower()
-            if name in _NOT_FORWARDED:
-                hop.setdefault(name, []).append(header[1])
-                continue
-            if name.startswith(dropped):
-                untrusted_addresses += header[1] + b"," if name == b"x-forwarded-for" else b""
-                continue
-            _remember(header[0], name)
-        headers.append(header)
-        if name in fields:
-            fields[name].append(header[1])
-        else:
-            fields[name] = [header[1]]
+        name, fate = _fate_of(header[0], trusted)
+        if fate == "forward":
+            headers.append(header)
+            fields[name] = [*fields[name], header[1]] if name in fields else [header[1]]
+        elif fate == "this hop":
+            hop.setdefault(name, []).append(header[1])
+        elif name == b"x-forwarded-for":
+            untrusted_addresses += header[1] + b","
 
     chunked, removed = False, _NONE
     if hop:
@@ -116,11 +104,11 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
         hosts = fields[b"host"] = [authority]
 
     path, _, query = target.partition(b"?")
-    if _HASH in path:  # routes and the upstream could disagree on where the path ends
+    if b"#" in path:  # routes and the upstream could disagree on where the path ends
         raise Problem("bad_request", "The path may not hold a '#'. Leave out the fragment, or write %23.")
     given_id, length = fields.get(b"x-request-id"), fields.get(b"content-length")
     request_id = given_id[0][:_MAX_ID].decode("latin-1") if given_id else new_id
-    return Request(  # with over 15 keywords, CPython would build a dict for the call
+    return Request(
         request_id,
         method,
         target,
@@ -140,11 +128,13 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
     )
 
 
-def _remember(written: bytes, name: bytes) -> None:
-    if len(name) <= _LONGEST_ORDINARY and not name.startswith(_UNTRUSTED):
-        if len(_ORDINARY) >= _MAX_ORDINARY:
-            _ORDINARY.clear()
-        _ORDINARY[written] = name
+@lru_cache(maxsize=256)
+def _fate_of(written: bytes, trusted: bool) -> tuple[bytes, Literal["forward", "this hop", "drop"]]:
+    """A header's name in lower case, and what becomes of it."""
+    name = written.lower()
+    if name in _NOT_FORWARDED:
+        return name, "this hop"
+    return name, "drop" if name.startswith(_OURS if trusted else _UNTRUSTED) else "forward"
 
 
 def _split_absolute(target: bytes) -> tuple[bytes, bytes]:
@@ -175,9 +165,9 @@ def site(host: bytes) -> bytes:
 
 def split_path(path: bytes) -> list[bytes]:
     """Decodes a path, resolves its dot segments and ignores repeated or trailing slashes."""
-    if PERCENT in path:
+    if b"%" in path:
         path = unquote_to_bytes(path)
-    if _DOT not in path:
+    if b"." not in path:
         return [*filter(None, path.split(b"/"))]
     segments: list[bytes] = []
     for segment in path.split(b"/"):

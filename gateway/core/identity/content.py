@@ -23,12 +23,6 @@ class Ignored:
     form: frozenset[bytes] = frozenset()
     spelling: bool = False  # of a JSON body's numbers
 
-    @property
-    def before_format_3(self) -> "Ignored":
-        """Then `*` was a name like any other."""
-        pointers = tuple(tuple("*" if step == documents.EACH else step for step in one) for one in self.json)
-        return Ignored(pointers, self.query, self.form)
-
 
 def parse_ignored(entry: str) -> tuple[str, Any]:
     """Which member of Ignored an entry belongs to, and its value there."""
@@ -42,8 +36,6 @@ def parse_ignored(entry: str) -> tuple[str, Any]:
 
 
 class Content:
-    __slots__ = ("_parsed", "body", "content_type", "media_type")
-
     def __init__(self, request: Request, body: Body) -> None:
         self.body = body
         self.content_type = b",".join(request.fields.get(b"content-type", ()))

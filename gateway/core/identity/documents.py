@@ -22,7 +22,6 @@ EACH = "\ud800*"
 
 _NUMBER = re.compile(rb"(-?)([0-9]++)(?:\.([0-9]++))?(?:[eE]([-+]?)0*+([0-9]{0,18}+))?")
 _SPELT_OUT = 20  # zeros
-_BACKSLASH = ord("\\")  # quicker to find than a one-byte string
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _quick_decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 _MINUS_ZERO = re.compile(rb"-0[\s,\]}]|-0$")  # the one integer that is not written as it is read
@@ -92,9 +91,9 @@ def _too_deep(value: Any) -> bool:
 
 def quick_canonical(body: Body) -> bytes | None:
     """What `parse` and `canonical` would give, at half the cost, or None unless it is sure to be the same."""
-    if not isinstance(body, bytes) or _BACKSLASH in body or len(body) > MAX_VALUES:
+    if not isinstance(body, bytes) or b"\\" in body or len(body) > MAX_VALUES:
         return None
-    if len(body) - len(body.replace(b"{", b"").replace(b"[", b"")) > MAX_DEPTH:  # twice as quick as `count`
+    if body.count(b"{") + body.count(b"[") > MAX_DEPTH:
         return None
     try:
         encoded = _encode(_quick_decode(body))

@@ -21,7 +21,6 @@ from gateway.core.routing.patterns import Pattern
 
 MAX_LENGTH = 255
 GENERATED = "generated"
-_COMMA = ord(",")  # quicker to find than b","
 
 # Other names under which the same header arrives. The first that a request has is used.
 SPELLINGS = {
@@ -79,9 +78,7 @@ class KeyRule:
     choices: tuple[tuple[Source, ...], ...]
     # A webhook's id is not ours to refuse, since its sender would drop the event: any length or spelling will do.
     lenient: bool = False
-    # The same key is another key where the first of these that the request has differs.
-    within: tuple[Source, ...] = ()
-    # A request with none of them gets a key of the gateway's. It is no source, so that no stored key's id changes.
+    # A request with none of them gets a key of the gateway's.
     generates: bool = False
     max_length: int = MAX_LENGTH
     pattern: Pattern | None = None  # its route's
@@ -106,9 +103,8 @@ class KeyRule:
         return frozenset(name for source in self.sources if source.kind == "header" for name in source.spellings)
 
     @cached_property
-    def signature(self) -> list[tuple[str, bytes]]:
-        """A placeholder's name is only the config's word for a part of the endpoint."""
-        return [(source.kind, b"" if source.kind == "path" else source.field) for source in self.sources]
+    def joins_parts(self) -> bool:
+        return any(len(choice) > 1 for choice in self.choices)
 
     def find(self, request: Request, content: Content | None) -> list[str] | None:
         """The key's parts, with "" where the fingerprint goes. `content` may be None unless `needs_body`."""
@@ -123,21 +119,14 @@ class KeyRule:
                 return parts
         return None
 
-    def find_within(self, request: Request, content: Content) -> str | None:
-        for source in self.within:
-            with contextlib.suppress(Problem):
-                if found := read_source(source, request, content, lenient=True):
-                    return found
-        return None
 
-    def as_joined(self, request: Request, key: str) -> str | None:
-        """The whole header, if a proxy had joined its repeats and `key` is one of them."""
-        source = self.sources[0]
-        values = request.fields.get(source.field)
-        if not values or len(values[0]) <= 2 * len(key) or source.kind != "header":
-            return None
-        whole = values[0].strip(b" \t").decode("latin-1")
-        return whole if whole.startswith(key) and "," in whole else None
+def first_value(sources: tuple[Source, ...], request: Request, content: Content) -> str | None:
+    """Of the first source that has a readable one."""
+    for source in sources:
+        with contextlib.suppress(Problem):
+            if found := read_source(source, request, content, lenient=True):
+                return found
+    return None
 
 
 def read_source(
@@ -188,7 +177,7 @@ def header_key(value: bytes) -> str:
 
 def _from_header(source: Source, value: bytes, lenient: bool) -> str:
     value = value.strip(b" \t")
-    if _COMMA in value:
+    if b"," in value:
         value = _unjoined(value)
     text = value.decode("latin-1")
     try:

@@ -14,7 +14,9 @@ import httpx
 import msgspec
 
 from gateway.core.callers.on_behalf import own_headers
+from gateway.core.facts import Facts
 from gateway.core.http.request import host_name
+from gateway.core.records import Meta
 from gateway.core.rules import Rules
 from gateway.core.settling import (
     FenceRule,
@@ -25,10 +27,8 @@ from gateway.core.settling import (
     read_fence_answer,
     read_lookup_answer,
 )
-from gateway.engine.keyed import KeyedRequest
 from gateway.http.client.transport import fetch
 from gateway.http.client.upstream import Upstream
-from gateway.store.encoding import Meta
 from gateway.telemetry.metrics import FenceTrouble
 
 MAX_AT_ONCE = 8
@@ -237,10 +237,10 @@ class Fences:
         return own if own and (own.rule.named or not sent.upstream) else None
 
 
-async def look_up(keyed: KeyedRequest, rule: LookupRule) -> Given | NotActed:
+async def look_up(retry: Facts, rule: LookupRule, server: Upstream) -> Given | NotActed:
     """With the client's own credentials."""
-    request, rules, server, identity = keyed.request, keyed.rules, keyed.lookup_server, keyed.identity
-    assert server and identity.lookup and identity.lookup_values
+    request, rules, identity = retry.request, retry.rules, retry.identity
+    assert identity.lookup
     headers = [
         (b"host", server.host_for(request.host_header)),
         *own_headers(request, rules.caller),

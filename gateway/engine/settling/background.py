@@ -14,19 +14,20 @@ from typing import NamedTuple
 
 from gateway.aio.tasks import Tasks
 from gateway.core.life import State
+from gateway.core.records import Record
 from gateway.engine.settling.asking import MAX_AT_ONCE, SLOW, Fence, Fences, Pacer
-from gateway.engine.settling.settler import Case, Progress, Settler
-from gateway.store.contract import Record, Store, StoreUnavailable, Unreadable
+from gateway.engine.settling.settler import Settlement, Settler, UnknownAttempt
+from gateway.store.contract import Store, StoreUnavailable, Unreadable
 from gateway.store.encoding import decode_meta
 
 # The longest pause before a key is tried again, in seconds.
-_LONGEST = {Progress.LATER: 10.0, Progress.REFUSED: 300.0, Progress.NEEDS_A_PERSON: 10.0}
+_LONGEST = {Settlement.LATER: 10.0, Settlement.REFUSED: 300.0, Settlement.NEEDS_A_PERSON: 10.0}
 # About 250 bytes each. A key that is forgotten is only tried sooner.
 _MAX_REMEMBERED = 50_000
 
 
 class _Pause(NamedTuple):
-    progress: Progress
+    settlement: Settlement
     pause: float
     again_at: float
 
@@ -63,9 +64,9 @@ class BackgroundSettler:
             tried = self._tried.get(record.token)
             if fence and tried and tried.again_at - tried.pause < max(fence.pacer.back_at, self.reloaded_at):
                 tried = None  # what kept it may be over
-            if record.age / 1000 >= patience or (tried and tried.progress is not Progress.LATER):
+            if record.age / 1000 >= patience or (tried and tried.settlement is not Settlement.LATER):
                 stuck += 1
-                unanswered += bool(fence) and not (tried and tried.progress is Progress.NEEDS_A_PERSON)
+                unanswered += bool(fence) and not (tried and tried.settlement is Settlement.NEEDS_A_PERSON)
             due = record.token not in self._asking and (not tried or tried.again_at <= monotonic())
             if fence and due and not fence.pacer.paused:
                 asking = self._asking[record.token] = self._tasks.spawn(self._try(record, fence))
@@ -81,18 +82,18 @@ class BackgroundSettler:
     async def _try(self, record: Record, fence: Fence) -> None:
         try:
             # Its page of the scan may be old by now, and another gateway may have settled it.
-            now, _ = await self._store.load(record.ref) or (None, b"")
+            now = await self._store.load(record.ref)
             if now is None or (now.token, now.state) != (record.token, State.UNKNOWN):
                 return
-            progress, _ = await self._settler.by_fence(Case.of(now), fence)
+            settlement, _ = await self._settler.by_fence(UnknownAttempt.of(now), fence)
         except StoreUnavailable:
             return
         before = self._tried.pop(record.token, None)
-        if progress is Progress.DONE:
+        if settlement is Settlement.DONE:
             self._settled += 1
             return
-        pause = min(before.pause * 2 if before else 0.5, _LONGEST[progress])
-        self._tried[record.token] = _Pause(progress, pause, monotonic() + pause)
+        pause = min(before.pause * 2 if before else 0.5, _LONGEST[settlement])
+        self._tried[record.token] = _Pause(settlement, pause, monotonic() + pause)
         if len(self._tried) > _MAX_REMEMBERED:
             self._tried.popitem(last=False)
 

@@ -8,12 +8,12 @@ from time import monotonic
 
 from gateway.aio.tasks import Tasks
 from gateway.core.digest import digest, key_digest
-from gateway.core.life import FORMAT_VERSION, Claim, Older, Ref
+from gateway.core.life import Change
+from gateway.core.records import FORMAT, NO_GROUP, REMOVE, Claim, Meta, Record, Ref, Search, Update, encode
 from gateway.core.settling import Given
-from gateway.engine.keyed import AsksFence, KeyedRequest
-from gateway.engine.settling.asking import MAX_AT_ONCE, Unanswered
-from gateway.store.contract import Completion, Record, Store, StoreUnavailable
-from gateway.store.encoding import Meta, decode_meta, encode
+from gateway.engine.settling.asking import MAX_AT_ONCE, Fence, Fences, Unanswered
+from gateway.store.contract import Store, StoreUnavailable
+from gateway.store.encoding import decode_meta
 from gateway.telemetry.log import Throttled
 from gateway.telemetry.metrics import Metrics
 
@@ -42,7 +42,7 @@ class Marks:
         return route in self._unwritten or await self._store.load(self._ref(route)) is not None
 
     async def clear(self, mark: Record) -> bool:
-        return await self._store.overrule(mark, None)
+        return await self._store.overrule(mark, REMOVE)
 
     async def set(self, attempt: Meta, cause: str) -> None:
         """Waits a second at most. Until the store has it, this gateway knows."""
@@ -61,23 +61,19 @@ class Marks:
             await asyncio.wait_for(self._unwritten[route].wait(), _RETRY_EVERY)
 
     async def _write(self, route: str, meta: Meta) -> None:
-        claim = Claim(
-            ref=self._ref(route),
-            fingerprint=digest(route),
-            rule=bytes(8),
-            stable=True,
-            token=digest(route, meta.request_id)[:12],  # the same if this starts again
-            lease=1000,
-            unknown_ttl=_FOR_GOOD,
-            meta=encode(meta),
-            older=(Older(digest(route), digest(route)),) * (FORMAT_VERSION - 1),
-        )
+        ref, token = self._ref(route), digest(route, meta.request_id)[:12]  # the same if this starts again
+        searches = (Search(FORMAT, ref.id, ref.id, NO_GROUP),)
         while True:
             with contextlib.suppress(StoreUnavailable):
-                await self._store.claim(claim)
-                await self._store.complete(claim, Completion(0, b"", _FOR_GOOD))  # which fails if it was there already
-                self._unwritten.pop(route).set()
-                return
+                seen = await self._store.read(ref, searches)
+                claim = Claim(
+                    ref=ref, fingerprint=ref.id, group=NO_GROUP, token=token, lease=1000, unknown_ttl=_FOR_GOOD,
+                    meta=encode(meta), searches=searches, seen=seen,
+                )  # fmt: skip
+                if any(record.ref == ref for record in seen) or (await self._store.claim(claim)).granted:
+                    await self._store.update(ref, token, Update(Change.COMPLETE, ttl=_FOR_GOOD))
+                    self._unwritten.pop(route).set()
+                    return
             await asyncio.sleep(_RETRY_EVERY)
 
     def _ref(self, route: str) -> Ref:
@@ -98,17 +94,16 @@ class Audit:
         self._tasks = Tasks()
         self._errors = Throttled()
 
-    def offer(self, keyed: KeyedRequest, claim: Claim) -> None:
-        route, now = keyed.rules.route, monotonic()
+    def offer(self, meta: Meta, token: bytes, fences: Fences) -> None:
+        route, now = meta.route, monotonic()
         if now >= self._due.get(route, now) and len(self._tasks) < MAX_AT_ONCE:
             # The routes in use share the rate, so that a busy one doesn't crowd out a quiet one.
             self._due = {name: due for name, due in self._due.items() if due > now and name != route}
             self._due[route] = now + self._every * (len(self._due) + 1)
-            meta = decode_meta(claim.meta)
-            if fence := keyed.fence_for(meta):
-                self._tasks.spawn(self._ask(fence, claim.token.hex(), meta))
+            if fence := fences.find(meta):
+                self._tasks.spawn(self._ask(fence, token.hex(), meta))
 
-    async def _ask(self, fence: AsksFence, attempt: str, meta: Meta) -> None:
+    async def _ask(self, fence: Fence, attempt: str, meta: Meta) -> None:
         try:
             try:
                 acted = isinstance(await fence.ask_now(attempt, meta), Given)

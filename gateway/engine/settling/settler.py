@@ -1,53 +1,58 @@
-"""One try at settling one unknown attempt. Each ends in a compare-and-set on the attempt, or changes nothing."""
+"""One try at settling one unknown attempt. Each ends in a compare-and-set on its record, or changes nothing."""
 
 import logging
+import time
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gateway.core.facts import Facts
 from gateway.core.http.headers import no_content, to_lines
-from gateway.core.life import Proof
+from gateway.core.life import Change
+from gateway.core.records import TOKEN_OF, Meta, Record, Response, Update, released
 from gateway.core.rules import Rules
-from gateway.core.settling import TOKEN_OF, Given, LookupRule, NotActed
-from gateway.engine.keyed import AsksFence, KeyedRequest
-from gateway.engine.settling.asking import Paused, Unanswered, look_up
+from gateway.core.settling import Given, LookupRule, NotActed
+from gateway.engine.settling.asking import Fence, Paused, Unanswered, look_up
 from gateway.engine.settling.marks import Marks
 from gateway.engine.storage import Storage
-from gateway.store.contract import Completion, Record, Result, result_of
-from gateway.store.encoding import Meta, Response, Sealer, decode_meta
+from gateway.http.client.upstream import Upstream
+from gateway.store.contract import Result, result_of
+from gateway.store.encoding import Sealer, decode_meta
 from gateway.telemetry.log import Throttled, event
 from gateway.telemetry.metrics import Metrics
 
 
-class Progress(Enum):
+class Settlement(Enum):
     DONE = auto()  # the record has been settled, by us or by another
     LATER = auto()
     REFUSED = auto()  # the fence is up, and doesn't answer for it
     NEEDS_A_PERSON = auto()
 
 
-class Case(NamedTuple):
-    """An attempt whose outcome is unknown."""
-
+class UnknownAttempt(NamedTuple):
     token: bytes
     meta: Meta
-    age: float  # for how many seconds it had been so before the question, so that this never overstates
+    age: float  # for how many seconds it had been unknown before the question, so that this never overstates
     record: Record | None  # None if that has gone, while the attempt's client still waits
 
     @classmethod
-    def of(cls, record: Record) -> "Case":
-        return cls(record.token, decode_meta(record.meta), record.age / 1000, record)
+    def of(cls, record: Record) -> "UnknownAttempt":
+        meta = decode_meta(record.meta)
+        return cls(meta.erased_token or record.token, meta, record.age / 1000, record)
 
 
-class Tried(NamedTuple):
-    progress: Progress
-    proof: Proof | None = None
+class Answer(NamedTuple):
+    settlement: Settlement
+    not_acted: bytes = b""  # the token of an attempt that is proven not to have acted
 
 
-def completion_for(record: Record, response: Given, *, by: str, sealer: Sealer) -> Completion:
-    payload = sealer.seal(
-        Response(response.status, to_lines(response.headers), response.body), record.ref, record.fingerprint
-    )
-    return Completion(response.status, payload, decode_meta(record.meta).ttl, TOKEN_OF[by])
+def update_to_settle(record: Record, response: Given | None, *, by: str, sealer: Sealer) -> Update:
+    """With no `response` it is released. Either way it lives at least as long as it would have."""
+    meta = decode_meta(record.meta)
+    if response is None:
+        return released(record, meta, by=by, at=int(time.time() * 1000))
+    stored = Response(response.status, to_lines(response.headers), response.body)
+    payload = sealer.seal(stored, record.ref, record.fingerprint)
+    return Update(Change.COMPLETE, response.status, payload, meta.ttl, int(record.expires or 0), TOKEN_OF[by])
 
 
 class Settler:
@@ -57,46 +62,46 @@ class Settler:
         self._metrics = metrics
         self._errors = Throttled()
 
-    async def by_fence(self, case: Case, fence: AsksFence) -> Tried:
+    async def by_fence(self, attempt: UnknownAttempt, fence: Fence) -> Answer:
         try:
-            answer = await fence.ask(case.token.hex(), case.meta)
+            answer = await fence.ask(attempt.token.hex(), attempt.meta)
         except Paused:
-            return Tried(Progress.LATER)
+            return Answer(Settlement.LATER)
         except Unanswered as error:
-            self._failed("fence", case.meta, error)
-            return Tried(Progress.REFUSED if error.refused else Progress.LATER)
+            self._failed("fence", attempt.meta, error)
+            return Answer(Settlement.REFUSED if error.refused else Settlement.LATER)
         if isinstance(answer, Given):
-            return await self._apply(case, _kept(answer, fence.rules), by="fence")
-        if await self._storage.run("load", self._marks.has(case.meta.route)):
-            return Tried(Progress.NEEDS_A_PERSON)
-        return await self._apply(case, None, by="fence")
+            return await self._apply(attempt, _kept(answer, fence.rules), by="fence")
+        if await self._storage.run("load", self._marks.has(attempt.meta.route)):
+            return Answer(Settlement.NEEDS_A_PERSON)
+        return await self._apply(attempt, None, by="fence")
 
-    async def by_lookup(self, case: Case, keyed: KeyedRequest) -> Tried:
-        rules, rule = keyed.rules, keyed.rules.settle
+    async def by_lookup(self, attempt: UnknownAttempt, retry: Facts, server: Upstream) -> Answer:
+        rules, rule = retry.rules, retry.rules.settle
         assert isinstance(rule, LookupRule)
         try:
-            answer = await look_up(keyed, rule)
+            answer = await look_up(retry, rule, server)
         except Unanswered as error:
-            self._failed("lookup", case.meta, error)
+            self._failed("lookup", attempt.meta, error)
         else:
             if isinstance(answer, Given):
-                return await self._apply(case, _kept(answer, rules), by="lookup")
+                return await self._apply(attempt, _kept(answer, rules), by="lookup")
             assert answer is NotActed.SO_FAR
-            if rule.release_after is not None and case.age >= rule.release_after:
-                return await self._apply(case, None, by="lookup")
-        return Tried(Progress.LATER if case.age < rules.patience else Progress.NEEDS_A_PERSON)
+            if rule.release_after is not None and attempt.age >= rule.release_after:
+                return await self._apply(attempt, None, by="lookup")
+        return Answer(Settlement.LATER if attempt.age < rules.patience else Settlement.NEEDS_A_PERSON)
 
-    async def _apply(self, case: Case, response: Given | None, *, by: str) -> Tried:
-        """With no `response` it did not act, and this is the only place where that becomes a Proof."""
-        storage, record, meta = self._storage, case.record, case.meta
+    async def _apply(self, attempt: UnknownAttempt, response: Given | None, *, by: str) -> Answer:
+        """With no `response` it did not act, and this is the only place where that becomes a proof."""
+        storage, record, meta = self._storage, attempt.record, attempt.meta
         if record is None and response:
-            return Tried(Progress.NEEDS_A_PERSON)
+            return Answer(Settlement.NEEDS_A_PERSON)
         if response and meta.erased:
             response = Given(response.status, [], None)
-        completion = completion_for(record, response, by=by, sealer=storage.sealer) if record and response else None
         if record is not None:
             action = "resolve" if response else "release"
-            result, why = await result_of(storage.run("settle", storage.store.overrule(record, completion)))
+            update = update_to_settle(record, response, by=by, sealer=storage.sealer)
+            result, why = await result_of(storage.run("settle", storage.store.overrule(record, update)))
             if result is not Result.REFUSED:
                 event(
                     "audit",
@@ -105,7 +110,7 @@ class Settler:
                     action=action,
                     result=result,
                     key=meta.key,
-                    id=record.id.hex(),
+                    id=record.ref.id.hex(),
                     route=meta.route,
                     was="unknown",
                     status=response and (response.status or None),
@@ -114,7 +119,7 @@ class Settler:
             if why:
                 raise why
             self._metrics.settled[by, action] += result is Result.DONE
-        return Tried(Progress.DONE, None if response else Proof(case.token, by))
+        return Answer(Settlement.DONE, b"" if response else attempt.token)
 
     def _failed(self, by: str, meta: Meta, error: Unanswered) -> None:
         self._metrics.settle_errors[by] += 1

@@ -5,14 +5,13 @@ import contextlib
 import os
 import select
 from collections.abc import AsyncIterable
-from enum import Enum, auto
 from math import inf
 from time import monotonic
-from typing import Final, cast
+from typing import Literal, cast
 
 from gateway.aio.alarm import Alarm
 from gateway.aio.tasks import Together, wake
-from gateway.core.http.forwarding import NOT_SENT, UNKNOWN
+from gateway.core.http.forwarding import Delivery
 from gateway.http.client.exchange import Exchange, Owner
 from gateway.http.client.parser import Malformed, ResponseParser
 from gateway.telemetry.metrics import SILENT_AFTER, Silence
@@ -27,22 +26,14 @@ _UNREAD_FOR = 15.0
 _MAX_RESERVED = 256
 
 
-class _State(Enum):
-    IDLE = auto()  # new, in the pool, or reserved for its owner
-    QUEUED = auto()  # it has a request, of which no byte has been written
-    SENT = auto()  # the request has started to leave, and the response is not whole
-    TUNNEL = auto()  # after a 101
-    FINISHING = auto()  # the response is whole, and the request is not
-    CLOSED = auto()  # from any other state, and for good
-
-
-# An enum's members are slow to look up.
-_IDLE: Final = _State.IDLE
-_QUEUED: Final = _State.QUEUED
-_SENT: Final = _State.SENT
-_TUNNEL: Final = _State.TUNNEL
-_FINISHING: Final = _State.FINISHING
-_CLOSED: Final = _State.CLOSED
+_State = Literal[
+    "idle",  # new, in the pool, or reserved for its owner
+    "queued",  # it has a request, of which no byte has been written
+    "sent",  # the request has started to leave, and the response is not whole
+    "tunnel",  # after a 101
+    "finishing",  # the response is whole, and the request is not
+    "closed",  # from any other state, and for good
+]
 
 
 class Connections:
@@ -70,7 +61,7 @@ class UpstreamConnection(asyncio.Protocol):
     def __init__(self, keep_alive: float, pool: Connections) -> None:
         self.loop = asyncio.get_running_loop()
         self.alarm = Alarm(self._on_alarm)
-        self._state: _State = _IDLE
+        self._state: _State = "idle"
         self._pool = pool
         self._parser = ResponseParser(keep_alive)
         self._poll = select.poll()
@@ -92,8 +83,8 @@ class UpstreamConnection(asyncio.Protocol):
 
     def carry(self, exchange: Exchange) -> None:
         self._exchange, exchange.wire, exchange.failure = exchange, self, ""
-        if self._state is _IDLE:
-            self._state = _QUEUED
+        if self._state == "idle":
+            self._state = "queued"
         if exchange.owner:
             self._unreserve()
             if exchange.signs_in:
@@ -108,13 +99,13 @@ class UpstreamConnection(asyncio.Protocol):
         """The only place where a request starts to leave."""
         now, idle_until = monotonic(), self._idle_until
         # The poll finds a close that has reached the kernel but not yet the event loop.
-        if self._state is not _QUEUED or (idle_until is not None and (now >= idle_until or self._poll.poll(0))):
+        if self._state != "queued" or (idle_until is not None and (now >= idle_until or self._poll.poll(0))):
             self.fail("the upstream closed the connection before the request")
         elif not exchange.may_send():
             self.fail("the request was held back")
         else:
-            assert exchange.delivery is NOT_SENT, "a request must never be sent twice"
-            self._state, exchange.delivery, exchange.quiet_since = _SENT, UNKNOWN, now
+            assert exchange.delivery is Delivery.NOT_SENT, "a request must never be sent twice"
+            self._state, exchange.delivery, exchange.quiet_since = "sent", Delivery.UNKNOWN, now
             body, pool = exchange.body, self._pool
             if not pool.unanswered_since or now > pool.asked_at + SILENT_AFTER:
                 pool.unanswered_since = now
@@ -164,7 +155,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         exchange = self._exchange
-        if exchange is None or (self._state is not _SENT and self._state is not _TUNNEL):
+        if exchange is None or (self._state != "sent" and self._state != "tunnel"):
             self.close()  # nobody asked: it must never be taken for the next response
             return
         self._pool.unanswered_since = 0.0
@@ -177,7 +168,7 @@ class UpstreamConnection(asyncio.Protocol):
         if exchange.done:
             self._finish(exchange)
         elif exchange.status:
-            if exchange.status == 101 and self._state is _SENT:
+            if exchange.status == 101 and self._state == "sent":
                 self._open_tunnel(exchange)
             if exchange.buffered > HIGH_WATER:
                 self._transport.pause_reading()
@@ -186,11 +177,11 @@ class UpstreamConnection(asyncio.Protocol):
             exchange.heard = True
 
     def resume(self) -> None:
-        if self._state is not _CLOSED:
+        if self._state != "closed":
             self._transport.resume_reading()
 
     def _open_tunnel(self, exchange: Exchange) -> None:
-        self._state = _TUNNEL
+        self._state = "tunnel"
         if not isinstance(exchange.body, bytes):
             self._upload = asyncio.create_task(self._write_body(exchange, exchange.body))
 
@@ -203,7 +194,7 @@ class UpstreamConnection(asyncio.Protocol):
             self._rest()
         elif 200 <= exchange.status < 400 or (exchange.status == 401 and exchange.signs_in and self._parser.reusable):
             # An upstream that has accepted may well be reading on. A challenge needs this very connection.
-            self._state = _FINISHING
+            self._state = "finishing"
             exchange.still_sending = asyncio.create_task(self._finish_sending(exchange))
             exchange.still_sending.add_done_callback(self._after_sending)
         else:
@@ -214,7 +205,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     async def _finish_sending(self, exchange: Exchange) -> None:
         unsent, moved_at = -1.0, monotonic()
-        while self._state is _FINISHING and self._is_sending():
+        while self._state == "finishing" and self._is_sending():
             progress = exchange.quiet_since if self._upload else self._transport.get_write_buffer_size()
             if progress != unsent or progress == inf:
                 unsent, moved_at = progress, monotonic()
@@ -223,14 +214,14 @@ class UpstreamConnection(asyncio.Protocol):
             await asyncio.sleep(0.005)
 
     def _after_sending(self, sending: asyncio.Task[None]) -> None:
-        if self._owner and self._state is _FINISHING and not sending.cancelled() and not self._is_sending():
+        if self._owner and self._state == "finishing" and not sending.cancelled() and not self._is_sending():
             self._rest()
         else:
             self.close()
 
     def _rest(self) -> None:
         """Nothing is left over in either direction."""
-        self._state, now = _IDLE, monotonic()
+        self._state, now = "idle", monotonic()
         if not self._parser.reusable:
             self.close()
         elif self._owner:
@@ -274,14 +265,14 @@ class UpstreamConnection(asyncio.Protocol):
             self._parser.feed_eof(exchange)
             if exchange.done:
                 self._finish(exchange)
-        if self._state is _FINISHING and self._plain_descriptor is not None:
+        if self._state == "finishing" and self._plain_descriptor is not None:
             return True  # it may have closed only its own half
         self._lost("the upstream closed the connection")
         return False
 
     def connection_lost(self, error: Exception | None) -> None:
         exchange, descriptor = self._exchange, self._plain_descriptor
-        if error and exchange and descriptor is not None and self._state in (_SENT, _TUNNEL):
+        if error and exchange and descriptor is not None and self._state in ("sent", "tunnel"):
             # An upstream that answers early and hangs up fails our write. Its answer is still in the kernel.
             with contextlib.suppress(OSError, Malformed):
                 while not exchange.done and (data := os.read(descriptor, HIGH_WATER)):
@@ -291,7 +282,7 @@ class UpstreamConnection(asyncio.Protocol):
     def _lost(self, reason: str) -> None:
         if self._exchange:
             self._pool.unanswered_since = 0.0  # an upstream that hangs up is not frozen
-        if self._exchange and self._exchange.delivery is NOT_SENT:
+        if self._exchange and self._exchange.delivery is Delivery.NOT_SENT:
             self.close()  # and `_transmit` will say so
         else:
             self.fail(reason)
@@ -304,7 +295,7 @@ class UpstreamConnection(asyncio.Protocol):
         self.close()
 
     def close(self) -> None:
-        self._state = _CLOSED
+        self._state = "closed"
         self._pool.idle.pop(self, None)
         self._unreserve()
         self._pool.open.discard(self)

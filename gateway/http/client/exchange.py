@@ -10,7 +10,7 @@ from typing import Literal, Protocol
 import msgspec
 
 from gateway.aio.alarm import Alarm
-from gateway.core.http.forwarding import NOT_SENT, Delivery
+from gateway.core.http.forwarding import Delivery
 from gateway.core.http.headers import Headers, from_lines
 
 Body = bytes | AsyncIterable[bytes]
@@ -37,8 +37,6 @@ class Owner:
 
     NTLM and Negotiate sign in a connection, not a request. So an upstream connection that carries them gets an owner.
     """
-
-    __slots__ = ("gone", "reserved")
 
     def __init__(self, *, gone: bool = False) -> None:
         self.gone = gone
@@ -78,7 +76,7 @@ class Exchange(msgspec.Struct, eq=False):
     owner: Owner | None = None  # whose reserved connection it takes, if there is one
     signs_in: bool = False  # whichever connection carries it is `owner`'s from then on
 
-    delivery: Delivery = NOT_SENT
+    delivery: Delivery = Delivery.NOT_SENT
     server: str = ""  # the address that it was last given to
     failure: str = ""  # why there is no whole response, for the log
     wire: Wire | None = None  # while it has a connection
@@ -93,6 +91,8 @@ class Exchange(msgspec.Struct, eq=False):
     chunks: list[bytes] = []
     buffered: int = 0  # bytes in `chunks`
     received: int = 0  # bytes of the body so far, taken or not
+    keep_up_to: int = 0  # for `rewind`: what is taken of a body up to this size is also kept
+    kept: bytes = b""
     done: bool = False  # the last byte has arrived; the next `take` or `read` ends the body
     on_interim: Callable[[int, Headers], None] | None = None  # gets responses such as 103 Early Hints
     still_sending: asyncio.Task[None] | None = None  # if the upstream accepted the request before its end
@@ -118,7 +118,7 @@ class Exchange(msgspec.Struct, eq=False):
     async def peek(self, limit: int, silence: float) -> bytes | None:
         """The whole body, unless it has over `limit` bytes. Nothing is taken."""
         await self._fill(limit, silence)
-        return b"".join(self.chunks) if self.buffered <= limit else None
+        return b"".join(self.chunks) if self.received <= limit else None
 
     async def _fill(self, size: int, silence: float) -> None:
         seen = -1
@@ -136,9 +136,16 @@ class Exchange(msgspec.Struct, eq=False):
         data = b"".join(self.chunks)
         self.chunks.clear()
         self.buffered = 0
+        if self.received <= self.keep_up_to:
+            self.kept += data
         if self.wire:
             self.wire.resume()
         return data
+
+    def rewind(self) -> None:
+        """Lets a second reader have what was kept."""
+        self.chunks.insert(0, self.kept)
+        self.buffered, self.kept, self.keep_up_to = self.buffered + len(self.kept), b"", 0
 
     async def finish_sending(self) -> None:
         if self.still_sending:
@@ -153,7 +160,7 @@ class Exchange(msgspec.Struct, eq=False):
 
     def abort_if_sent(self) -> None:
         """For a client that has left. One that sends a request and hangs up at once still wants it delivered."""
-        if self.delivery is not NOT_SENT:
+        if self.delivery is not Delivery.NOT_SENT:
             self.abort()
 
     def next_event(self, silence: float) -> asyncio.Future[None] | None:

@@ -4,10 +4,9 @@ An upstream that has acted should be heard, so sloppy responses are read too, un
 """
 
 import re
-from enum import Enum, auto
-from typing import Final
+from typing import Literal
 
-from gateway.core.http.forwarding import ANSWERED
+from gateway.core.http.forwarding import Delivery
 from gateway.core.http.headers import (
     BODILESS,
     HOP_BY_HOP,
@@ -49,37 +48,17 @@ class Malformed(Exception):
     """The bytes are not a response, or could be read as two different ones."""
 
 
-class _Next(Enum):
-    """What the next bytes are."""
-
-    HEAD = auto()
-    SIZED_BODY = auto()
-    BODY_UNTIL_CLOSE = auto()
-    CHUNK_SIZE = auto()
-    CHUNK_DATA = auto()
-    CHUNK_END = auto()
-    TRAILERS = auto()
-
-
-# An enum's members are slow to look up.
-_HEAD: Final = _Next.HEAD
-_SIZED_BODY: Final = _Next.SIZED_BODY
-_BODY_UNTIL_CLOSE: Final = _Next.BODY_UNTIL_CLOSE
-_SIZE: Final = _Next.CHUNK_SIZE
-_DATA: Final = _Next.CHUNK_DATA
-_END: Final = _Next.CHUNK_END
-_TRAILERS: Final = _Next.TRAILERS
+# What the next bytes are.
+_Next = Literal["head", "sized_body", "body_until_close", "chunk_size", "chunk_data", "chunk_end", "trailers"]
 
 
 class ResponseParser:
     """One for each connection. It fills in the response of one exchange after another."""
 
-    __slots__ = ("_left", "_next", "_overhead", "_partial", "keep_alive", "reusable")
-
     def __init__(self, keep_alive: float) -> None:
         self.keep_alive = keep_alive  # how long the connection may be idle, which a response can shorten
         self.reusable = True  # whether another request may follow
-        self._next: _Next = _HEAD
+        self._next: _Next = "head"
         self._partial = bytearray()  # the start of a head, or of a line of a chunked body
         self._left = 0  # of a sized body, or of a chunk
         self._overhead = 0  # counts towards MAX_HEAD
@@ -93,10 +72,10 @@ class ResponseParser:
                 if data[at:].strip(b"\r\n"):
                     self.reusable = False  # these bytes must not reach the next caller
                 return
-            if following is _HEAD:
+            if following == "head":
                 at = self._read_head(data, at, exchange)
-            elif following is _SIZED_BODY or following is _DATA or following is _BODY_UNTIL_CLOSE:
-                piece = data[at:] if following is _BODY_UNTIL_CLOSE else data[at : at + self._left]
+            elif following == "sized_body" or following == "chunk_data" or following == "body_until_close":
+                piece = data[at:] if following == "body_until_close" else data[at : at + self._left]
                 count = len(piece)
                 exchange.chunks.append(piece)
                 exchange.buffered += count
@@ -104,15 +83,15 @@ class ResponseParser:
                 at += count
                 self._left -= count
                 if not self._left:
-                    if following is _SIZED_BODY:
-                        self._next, exchange.done = _HEAD, True
-                    elif following is _DATA:
-                        self._next, self._overhead = _END, 0
+                    if following == "sized_body":
+                        self._next, exchange.done = "head", True
+                    elif following == "chunk_data":
+                        self._next, self._overhead = "chunk_end", 0
             else:
                 at = self._read_chunk_line(data, at, exchange)
 
     def feed_eof(self, exchange: Exchange) -> None:
-        if self._next is _BODY_UNTIL_CLOSE:
+        if self._next == "body_until_close":
             exchange.done = True
 
     # Heads
@@ -210,22 +189,22 @@ class ResponseParser:
 
         head_only = exchange.head[:5] == b"HEAD "
         if status == 101:
-            self._next, self.reusable, length = _BODY_UNTIL_CLOSE, False, None
+            self._next, self.reusable, length = "body_until_close", False, None
         elif head_only or status in BODILESS:
             # Some upstreams send a body all the same. But a challenge must be answered on its own connection.
             if not (status == 401 and exchange.signs_in) and (head_only or chunked or length):
                 self.reusable = False
             exchange.done, length = True, 0
         elif length:
-            self._next, self._left = _SIZED_BODY, length
+            self._next, self._left = "sized_body", length
         elif chunked:
-            self._next = _SIZE
+            self._next = "chunk_size"
         elif length is None:
-            self._next, self.reusable = _BODY_UNTIL_CLOSE, False
+            self._next, self.reusable = "body_until_close", False
         else:
             exchange.done = True
         exchange.lines, exchange.length = lines, length
-        exchange.status, exchange.delivery = status, ANSWERED
+        exchange.status, exchange.delivery = status, Delivery.ANSWERED
 
     def _obey_connection(self, version: bytes, options: tuple[bytes, ...], lines: bytes) -> bytes:
         """Returns the lines without those that the Connection header names."""
@@ -251,18 +230,18 @@ class ResponseParser:
         if self._partial:
             line = bytes(self._partial) + line
             self._partial.clear()
-        if self._next is _SIZE:
+        if self._next == "chunk_size":
             if not (size := _CHUNK_SIZE.fullmatch(line)):
                 raise Malformed("a chunk has no size")
             self._left = int(size[1], 16)
-            self._next = _DATA if self._left else _TRAILERS
+            self._next = "chunk_data" if self._left else "trailers"
         elif line and line != b"\r":
-            if self._next is _END:
+            if self._next == "chunk_end":
                 raise Malformed("a chunk is longer than its size")
-        elif self._next is _END:
-            self._next = _SIZE
+        elif self._next == "chunk_end":
+            self._next = "chunk_size"
         else:
-            self._next, self._overhead, exchange.done = _HEAD, 0, True
+            self._next, self._overhead, exchange.done = "head", 0, True
         return end
 
 

@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gateway.core.http.forwarding import NOT_SENT, Delivery
+from gateway.core.http.forwarding import Delivery
 from gateway.http.client.connection import Connections, UpstreamConnection
 from gateway.http.client.exchange import Exchange, Owner
 from gateway.telemetry.metrics import Silence
@@ -63,7 +63,7 @@ class Pool:
             (own or idle.popitem()[0]).carry(exchange)
             while not exchange.status and (event := exchange.next_event(timeout)):  # `wait_for_head`, spelt out
                 await event
-            if exchange.delivery is not NOT_SENT or not exchange.may_send():
+            if exchange.delivery is not Delivery.NOT_SENT or not exchange.may_send():
                 return exchange.delivery
         try:
             connection = await self.connect(min(timeout, connect_timeout))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import httpx
 
-from gateway.core.http.forwarding import NOT_SENT, UNKNOWN, Delivery
+from gateway.core.http.forwarding import Delivery
 from gateway.core.http.headers import Headers, serialize, values_of
 from gateway.http.client.exchange import NOBODY, Exchange, ResponseCut, signs_in
 
@@ -33,9 +33,9 @@ class Transport(httpx.AsyncBaseTransport):
             exchange.sign_in_for(NOBODY)
         try:
             delivery = await self._sender.send(exchange, silence)
-            if delivery is NOT_SENT:
+            if delivery is Delivery.NOT_SENT:
                 raise httpx.ConnectError(exchange.failure)
-            if delivery is UNKNOWN:
+            if delivery is Delivery.UNKNOWN:
                 raise httpx.ReadError(exchange.failure or "no response in time")
         except BaseException:
             exchange.abort()

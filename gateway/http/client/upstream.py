@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from gateway.config.certificates import client_context
 from gateway.config.upstream_schema import UpstreamSettings
-from gateway.core.http.forwarding import NOT_SENT, Delivery, forwarded_head
+from gateway.core.http.forwarding import Delivery, forwarded_head
 from gateway.core.http.request import Request
 from gateway.http.client.exchange import Exchange, Owner
 from gateway.http.client.instances import Instance, InstanceGroup
@@ -90,7 +90,7 @@ class Upstream:
             if self._host_per_instance:
                 exchange.head = _HOST_LINE.sub(instance.authority, exchange.head, count=1)
             delivery = await instance.send(exchange, timeout, _HURRIED_CONNECT if untried else CONNECT_TIMEOUT)
-            if delivery is not NOT_SENT:
+            if delivery is not Delivery.NOT_SENT:
                 return delivery
             if not exchange.may_send() or monotonic() > started + timeout:
                 break

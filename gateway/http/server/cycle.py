@@ -37,12 +37,6 @@ class Connection(Protocol):
 class Cycle:
     """The `Client` of http/asgi.py."""
 
-    __slots__ = (
-        "_chunked", "_connection", "_may_continue", "_response_head", "_silent", "batched", "behind", "buffered",
-        "chunks", "complete", "failure", "finished", "gone", "head", "keep_alive", "legacy", "on_leave", "origin",
-        "taken", "tunnel", "waiter",
-    )  # fmt: skip
-
     def __init__(self, connection: Connection, head: Head, keep_alive: bool) -> None:
         self._connection = connection
         self.origin = connection.origin
@@ -165,5 +159,4 @@ class Cycle:
 
 
 def _has_length(lines: bytes) -> bool:
-    # The first test is only quicker.
-    return lines.find(b"\nContent-Length:") > 0 or b"\ncontent-length:" in b"\n" + lines.lower()
+    return b"\ncontent-length:" in b"\n" + lines.lower()

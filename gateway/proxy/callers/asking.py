@@ -12,7 +12,7 @@ import msgspec
 
 from gateway.config.caller_schema import Auth
 from gateway.core.callers.on_behalf import own_headers
-from gateway.core.callers.rule import Caller, CallerRule, unverified
+from gateway.core.callers.rule import API_CALLER, Caller, CallerRule, unverified
 from gateway.core.digest import digest
 from gateway.core.errors import messages
 from gateway.core.http.headers import Headers, values_of
@@ -56,7 +56,7 @@ class AuthCallers:
         question = digest(sorted(headers, key=lambda header: header[0]))
         expires, name = self._cache.get(question, (0.0, b""))
         if monotonic() < expires:
-            return Caller(name, {})
+            return Caller(name, {API_CALLER.label: name})
         if asks := question not in self._asking:
             self._asking[question] = asyncio.create_task(self._ask(question, headers))
         answer = await asyncio.shield(self._asking[question])
@@ -67,7 +67,7 @@ class AuthCallers:
             raise problem
         if isinstance(answer, _Failed):
             raise messages.auth_unavailable("The API could not say who the caller is")
-        return Caller(answer, {})
+        return Caller(answer, {API_CALLER.label: answer})
 
     def _question(self, request: Request) -> Headers:
         return [

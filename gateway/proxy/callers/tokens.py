@@ -36,13 +36,14 @@ class JwtCallers:
         name = claims.get(self._settings.claim)
         if type(name) not in (str, int) or name == "":
             raise unverified(f"The token has no {self._settings.claim!r} claim")
-        fields = {}
+        issued = ascii(claims.get("iss")), ascii(name)  # one key may sign for several issuers
+        fields = {self._rule.fields[0].label: " ".join(issued).encode()}
         if self._settings.audience is None:
             # A token that the caller gave to another service must not fetch our responses.
             audience = claims.get("aud")
             audiences = sorted(map(ascii, audience if isinstance(audience, list) else [audience]))
             fields[FieldName("claim", b"aud").label] = " ".join(audiences).encode()
-        return Caller((ascii(claims.get("iss")), ascii(name)), fields)  # one key may sign for several issuers
+        return Caller(issued, fields)
 
     async def _verify(self, token: bytes) -> dict[str, Any]:
         if self._key_set is None:

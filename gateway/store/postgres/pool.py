@@ -60,7 +60,7 @@ class Pool:
         self._connecting = self._probing = self._closed = False
         self._grow_at = 0.0
         self.stalled: str | None = None  # why writes fail, until one has worked
-        self.breaks = 0
+        self.lost_connections = 0
 
     def take(self, waiter: Waiter, *, write: bool) -> Connection | None:
         """If it has none to give, it tells `waiter` when to ask again."""
@@ -166,7 +166,7 @@ class Pool:
         return StoreUnavailable(f"PostgreSQL at {self._where}: {reason}", maybe_applied=False)
 
     def _on_failure(self, db: Connection) -> None:
-        self.breaks += 1
+        self.lost_connections += 1
         if db in self._idle:
             self._idle.remove(db)
         if db in self._writing and not db.lost and not self._closed:

@@ -1,9 +1,9 @@
 """The table, and whether a server can keep the promise."""
 
-from gateway.core.life import FORMAT_VERSION
+from gateway.core.records import FORMAT
 from gateway.store.contract import StoreRefused
 from gateway.store.postgres.connection import Connection
-from gateway.store.rows import MARK
+from gateway.store.rows import WITHDRAWN
 
 TABLE = "oncegate_records"
 # As in store/rows.py, with their types.
@@ -17,7 +17,7 @@ LIVING = f"(expires IS NULL OR expires > {NOW})"
 # A namespace's heartbeat. The count is kept where a record has its time of creation.
 BEAT = f"""
 INSERT INTO {TABLE} AS old (key, namespace, slot, version, phase, created)
-VALUES ('', $1, '', {FORMAT_VERSION}, {MARK}, 1)
+VALUES ('', $1, '', {FORMAT}, {WITHDRAWN}, 1)
 ON CONFLICT (key, namespace, slot) DO UPDATE SET created = old.created + 1 RETURNING created"""
 
 # Every key leaves two dead rows, so vacuum early. Responses come compressed, so the server needn't try.

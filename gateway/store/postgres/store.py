@@ -5,16 +5,16 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
-from gateway.aio.tasks import gather_all
 from gateway.config.store_url import PostgresUrl
-from gateway.core.life import COMPLETED, LAPSED, RUNNING, Claim, Ref, Verdict
-from gateway.store.contract import LARGE_TIMEOUTS, Census, Found, Record, StoreRefused, StoreUnavailable, Vitals
-from gateway.store.postgres.batch import Batches, KeyRows
+from gateway.core.life import COMPLETED, LAPSED, RUNNING
+from gateway.core.records import Claim, Record
+from gateway.store.contract import LARGE_TIMEOUTS, Census, ClaimResult, StoreRefused, StoreUnavailable, Vitals
+from gateway.store.postgres.batch import Batches
 from gateway.store.postgres.connection import TAG, Table, number
 from gateway.store.postgres.pool import Pool
 from gateway.store.postgres.schema import BEAT, LIVING, NOW, TABLE
 from gateway.store.postgres.statements import SELECTED
-from gateway.store.rows import MARK, Row, RowOperation, RowStore
+from gateway.store.rows import Operation, Row, RowStore
 
 _PAGE = 1000
 _SWEEP_PAGES = 200
@@ -26,11 +26,11 @@ WITH gone AS (DELETE FROM {TABLE} WHERE ctid = ANY(ARRAY(
     SELECT ctid FROM {TABLE} WHERE expires BETWEEN $1::int8 AND {NOW} ORDER BY expires LIMIT {_PAGE}
     FOR UPDATE SKIP LOCKED)) RETURNING expires)
 SELECT count(*), max(expires) FROM gone"""
-_UNSETTLED_ORDER = "ORDER BY phase, deadline, key, slot"
+_UNFINISHED_ORDER = "ORDER BY phase, deadline, key, slot"
 _CENSUS = f"""
 SELECT count(*), coalesce({NOW} - min(deadline), 0) FROM (
     SELECT deadline FROM {TABLE} WHERE namespace = $1 AND phase = {LAPSED} AND deadline <= {NOW}
-    {_UNSETTLED_ORDER}) unknown"""
+    {_UNFINISHED_ORDER}) unknown"""
 # No timeout of the server's ends a commit that waits for a standby, or a transaction that has only half arrived. Their
 # gateway cancels them, unless it has died or its cancel has gone astray.
 _END_LEFTOVERS = f"""
@@ -49,18 +49,18 @@ class PostgresStore(RowStore):
         self._swept: dict[str, tuple[int, int]] = {}  # by namespace: how often, and up to which time
 
     @property
-    def breaks(self) -> int:
-        return self._pool.breaks
+    def lost_connections(self) -> int:
+        return self._pool.lost_connections
 
-    def _submit(self, op: RowOperation, large: bool = False) -> Awaitable[Any]:
-        return (self._large if large else self._small).submit(op)
+    def _submit(self, operation: Operation, *, large: bool = False) -> Awaitable[Any]:
+        return (self._large if large else self._small).submit(operation)
 
-    def claim(self, claim: Claim) -> Awaitable[Found]:
+    def claim(self, claim: Claim) -> Awaitable[ClaimResult]:
         return self._claim_while_stalled(claim) if self._pool.stalled else super().claim(claim)
 
-    async def _claim_while_stalled(self, claim: Claim) -> Found:
-        if (found := await self.peek(claim)).verdict is not Verdict.CLAIMED:
-            return found
+    async def _claim_while_stalled(self, claim: Claim) -> ClaimResult:
+        if not claim.seen and (found := await self.read(claim.ref, claim.searches)):
+            return ClaimResult(False, found)
         if self._pool.stalled:
             raise StoreUnavailable(self._pool.stalled, maybe_applied=False)
         return await super().claim(claim)
@@ -82,26 +82,18 @@ class PostgresStore(RowStore):
         """The records, and the last row as it was read."""
         query = f"SELECT {NOW}, {SELECTED} FROM {TABLE} WHERE namespace = $1 AND {LIVING} AND {where}"
         found = await self._query(query, namespace, *values)
-        records, lapsing = [], []
-        for now, *columns in found:
-            row, view = Row(*columns), KeyRows([], now=now, writable=False)
-            if view.lapses(row):
-                lapsing.append(Ref(namespace, row.key, row.id))
-            else:
-                records.append(view.record(namespace, view.see(row)))
-        for loaded in await gather_all(map(self.load, lapsing)):
-            records += loaded[:1] if loaded else []
-        return records, Row(*found[-1][1:]) if found else None
+        rows = [Row(*columns) for _, *columns in found]
+        return (await self._as_records(namespace, rows, found[0][0]), rows[-1]) if rows else ([], None)
 
     async def find(self, namespace: str, key: bytes) -> list[Record]:
-        return (await self._records(namespace, f"key = $2 AND phase != {MARK}", key))[0]
+        return (await self._records(namespace, "key = $2", key))[0]
 
-    async def _pages(self, namespace: str, *, unsettled: bool) -> AsyncIterator[list[Record]]:
-        names = ["phase", "deadline", "key", "slot"][0 if unsettled else 2 :]
-        if unsettled:
-            where = f"phase < {COMPLETED} AND ({', '.join(names)}) > ($2::int8, $3::int8, $4, $5) {_UNSETTLED_ORDER}"
+    async def _pages(self, namespace: str, *, unfinished: bool) -> AsyncIterator[list[Record]]:
+        names = ["phase", "deadline", "key", "slot"][0 if unfinished else 2 :]
+        if unfinished:
+            where = f"phase < {COMPLETED} AND ({', '.join(names)}) > ($2::int8, $3::int8, $4, $5) {_UNFINISHED_ORDER}"
         else:
-            where = f"phase != {MARK} AND (key, namespace, slot) > ($2, $1, $3) ORDER BY key, slot"
+            where = "(key, namespace, slot) > ($2, $1, $3) ORDER BY key, slot"
         last: Row | None = Row(b"", b"", 0, 0)
         while last:
             values = (getattr(last, name) for name in names)
@@ -118,7 +110,7 @@ class PostgresStore(RowStore):
             [(count, dropped)] = await self._query(_DROP_EXPIRED, dropped, write=True)
             if not (full := count == _PAGE):
                 break
-        limit = f"{_UNSETTLED_ORDER} LIMIT {5 * _PAGE}"
+        limit = f"{_UNFINISHED_ORDER} LIMIT {5 * _PAGE}"
         due, last = await self._records(
             namespace, f"phase = {RUNNING} AND deadline BETWEEN $2::int8 AND {NOW} {limit}", since
         )

@@ -25,7 +25,7 @@ class Durability:
     accepted: fitness.Accepted
     min_replicas: int
     auto: bool
-    breaks: int = 0  # how often a connection or a primary has been replaced
+    lost_connections: int = 0  # how often a connection or a primary has been replaced
 
 
 class Primary:
@@ -149,7 +149,7 @@ class _PrimaryLink(Link):
 
     async def _greet(self, pipeline: Pipeline) -> None:
         await self._primary.greet(pipeline)
-        self._primary.durability.breaks += self._greeted
+        self._primary.durability.lost_connections += self._greeted
         self._greeted = True
 
     def _needs_replicas(self) -> bool:

@@ -3,31 +3,20 @@
 import random
 import re
 from binascii import hexlify
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from gateway.aio.tasks import gather_all
 from gateway.config.store_url import RedisUrl
-from gateway.core.life import (
-    FORMAT_VERSION,
-    LAPSED,
-    RUNNING,
-    Change,
-    Claim,
-    Outcome,
-    Ref,
-    State,
-    Verdict,
-    change_for,
-    state_of,
-)
+from gateway.core.life import LAPSED, RUNNING, Change, State, state_of
+from gateway.core.records import FORMAT, Claim, Record, Ref, Search, Update
 from gateway.store.contract import (
+    GRANTED,
+    INLINE,
     WITHDRAWN_FOR,
     Census,
-    Completion,
-    Found,
-    Record,
+    ClaimResult,
     Store,
     StoreUnavailable,
     Unreadable,
@@ -39,53 +28,84 @@ from gateway.store.redis.cluster import ClusterTopology
 from gateway.store.redis.fitness import Accepted
 from gateway.store.redis.pipeline import Refusal, pack_command
 from gateway.store.redis.primary import Durability, Primary
-from gateway.store.redis.scripts import HEADER, HEADER_SIZE, Script, split_record
+from gateway.store.redis.scripts import HEADER, Script
 from gateway.store.redis.sentinel import SentinelTopology
 from gateway.store.redis.topology import BUCKETS, Topology
 
-T = TypeVar("T")
-
 _TOPOLOGIES = {"standalone": Topology, "sentinel": SentinelTopology, "cluster": ClusterTopology}
-_VERDICTS = [Found(verdict) for verdict in Verdict]
-_COMPLETED = Verdict.COMPLETED
-_FLAGS = {(take, stable): b"t" * take + b"s" * stable for take in (False, True) for stable in (False, True)}
 _RECORD_NAME = re.compile(rb".*:\{([0-9a-f]{2})\}([0-9a-f]{30})(?::([0-9a-f]{32}))?")
 _NO_ID = bytes(16)  # of a key's first record, if that can't be read
 _REDIRECTS = ("MOVED", "ASK", "READONLY")
 _NOT_APPLIED = (*_REDIRECTS, "TRYAGAIN", "CLUSTERDOWN", "OOM")
 _PAGE = b"1000"
-_UNSETTLED = (b":running3", b":lapsed3", b":running2", b":running", b":lapsed")
+# SCAN gives a name twice only if Redis shrinks its table, and then one of the last that it gave.
+_PAGES_REMEMBERED = 4
+_UNFINISHED = (b":running4", b":lapsed4", b":running3", b":lapsed3", b":running2", b":running", b":lapsed")
 
 
 def _always(_: object) -> bool:
     return True
 
 
-def _as_it_is(reply: Any) -> Any:
-    return reply
+def _bucket(namespace: str, number: int) -> bytes:
+    return b"%b:{%02x}" % (namespace.encode(), number)
 
 
-def _found(reply: Any) -> Found:
-    """Reads what lua/claim.lua returns."""
-    if type(reply) is int:
-        return _VERDICTS[reply]
-    if type(reply) is bytes:
-        verdict, record, whole = _COMPLETED, reply, True
-    else:
-        verdict, record, whole = Verdict(reply[0]), reply[1], len(reply) == 2
-    version, _, id_, fingerprint, rule, token, _, since, _, _, status, meta_size = HEADER.unpack_from(record)
-    end = HEADER_SIZE + meta_size
-    meta, payload = record[HEADER_SIZE:end], record[end:] if whole else None
-    return Found(verdict, version, id_, fingerprint, rule, token, status, since, meta, payload)
+def _first_name(ref: Ref) -> bytes:
+    return b"%b:{%02x}%b" % (ref.namespace.encode(), ref.key[0], hexlify(ref.key[1:]))
 
 
-def _as_seen(record: Record) -> tuple[bytes, ...]:
-    return record.ref.id, record.token, b"%b %d %b" % (record.state.encode(), record.since, record.meta)
+def _record(ref: Ref, now: float, data: bytes, expires: int | None = None) -> Record:
+    version, phase, own_id, fingerprint, group, token, created, deadline, _, _, status, size = HEADER.unpack_from(data)
+    return Record(
+        ref=Ref(ref.namespace, ref.key, own_id),
+        version=version,
+        state=state_of(phase, deadline, now),
+        fingerprint=fingerprint,
+        group=group,
+        token=token,
+        created=created,
+        since=deadline,
+        status=status,
+        meta=data[HEADER.size : HEADER.size + size],
+        payload=data[HEADER.size + size :] or None,
+        expires=None if phase == RUNNING else expires,
+        age=now - deadline,
+        grace=max(deadline - now, 0) if phase == LAPSED else 0,
+    )
 
 
-@cache
-def _buckets(namespace: str) -> list[bytes]:
-    return [b"%b:{%02x}" % (namespace.encode(), bucket) for bucket in range(BUCKETS)]
+def _records(ref: Ref, reply: list[Any]) -> list[Record]:
+    """Of the time, and an entry or an unreadable record's name for each."""
+    records = []
+    for entry in reply[1:]:
+        if isinstance(entry, bytes):
+            match = _RECORD_NAME.fullmatch(entry)
+            own_id = bytes.fromhex(match[3].decode()) if match and match[3] else _NO_ID
+            records.append(unreadable_record(Ref(ref.namespace, ref.key, own_id)))
+        else:
+            records.append(_record(ref, reply[0], *entry))
+    return records
+
+
+def _packed(searches: tuple[Search, ...]) -> bytes:
+    packed = b""
+    for search in searches:
+        packed += b"%c%b%b%b" % (search.version, search.id, search.fingerprint, search.group)
+    return packed
+
+
+def _claim_result(ref: Ref, reply: Any) -> ClaimResult:
+    if reply == 1:
+        return GRANTED
+    return ClaimResult(False, [_record(ref, 0, reply)] if isinstance(reply, bytes) else _records(ref, reply))
+
+
+def _arguments(update: Update, *more: bytes) -> tuple[bytes, ...]:
+    usual = update.change.encode(), b"%d" % update.status, update.payload, b"%d" % update.ttl
+    if update.keep_until or update.token or update.meta or more:
+        return *usual, b"%d" % update.keep_until, update.token, update.meta, *more
+    return usual
 
 
 class RedisStore(Store):
@@ -97,8 +117,8 @@ class RedisStore(Store):
         self._in_slots = url.mode == "cluster"
 
     @property
-    def breaks(self) -> int:
-        return self._durability.breaks
+    def lost_connections(self) -> int:
+        return self._durability.lost_connections
 
     @property
     def fullness(self) -> float | None:
@@ -118,29 +138,28 @@ class RedisStore(Store):
         self,
         script: Script,
         ref: Ref,
-        arguments: tuple[bytes, ...] = (),
-        *,
-        read: Callable[[Any], T] = _as_it_is,
-        confirm: Callable[[Any], bool] | None = None,
+        *arguments: bytes,
+        replicated: Callable[[Any], bool] | None = None,
         name: bytes = b"",
         large: bool = False,
-        takes: Claim | None = None,
-    ) -> T:
-        """Runs a script on the records of `ref`'s key, and again only if Redis says that it did not run."""
-        topology, key = self._topology, ref.key
-        name = name or _buckets(ref.namespace)[key[0]] + hexlify(key[1:])
+        claim: Claim | None = None,
+    ) -> Any:
+        """Runs a script on the records of `ref`'s key, and again only if Redis says that it did not run.
+
+        `replicated` says of its reply whether to wait for the replicas. For a `claim`, it gives a ClaimResult.
+        """
+        topology, key, name = self._topology, ref.key, name or _first_name(ref)
         command = script.command(name, arguments)
         moves = 0
         while True:
             if not topology.primaries:
                 await topology.refresh()
             primary = topology.primaries[key[0]]
-            link = primary.link_for(write=confirm is not None, large=large) if confirm or large else primary.link
             try:
-                reply = await link.submit((command, confirm))
-                if takes and not reply and self._durability.min_replicas:  # Verdict.CLAIMED
-                    await self._confirm(takes)
-                return read(reply)
+                reply = await primary.link_for(write=replicated is not None, large=large).submit((command, replicated))
+                if claim and reply == 1 and self._durability.min_replicas:
+                    await self._confirm(claim)
+                return _claim_result(ref, reply) if claim else reply
             except Refusal as refusal:
                 code = refusal.code
                 if code == "NOSCRIPT":
@@ -159,135 +178,96 @@ class RedisStore(Store):
                         continue
                 raise
 
-    def claim(self, claim: Claim) -> Awaitable[Found]:
+    async def read(self, ref: Ref, searches: tuple[Search, ...]) -> list[Record]:
+        return _records(ref, await self._eval(scripts.CLAIM, ref, _packed(searches)))
+
+    def claim(self, claim: Claim) -> Awaitable[ClaimResult]:
         primaries = self._topology.primaries
         if primaries and (primary := primaries[claim.ref.key[0]]).doubtful:
             return self._claim_if_fit(claim, primary)
-        return self._claim(claim, True)
+        return self._claim(claim)
 
-    def peek(self, claim: Claim) -> Awaitable[Found]:
-        return self._claim(claim, False)
+    def _claim(self, claim: Claim) -> Awaitable[ClaimResult]:
+        ref, unknown = claim.ref, claim.takes_over
+        created, status = (unknown.created, unknown.status) if unknown else (0, 0)
+        header = HEADER.pack(
+            FORMAT, RUNNING, ref.id, claim.fingerprint, claim.group, claim.token, created, 0, claim.unknown_ttl,
+            claim.lease, status, len(claim.meta),
+        )  # fmt: skip
+        arguments = [_packed(claim.searches), header + claim.meta]
+        if claim.seen:
+            arguments += b"".join(one.revision for one in claim.seen), b"".join(one.ref.id for one in claim.replaces)
+        return self._eval(scripts.CLAIM, ref, *arguments, claim=claim)
 
-    async def _claim_if_fit(self, claim: Claim, primary: Primary) -> Found:
+    async def _claim_if_fit(self, claim: Claim, primary: Primary) -> ClaimResult:
+        """A Redis that must take no new key can still give replays."""
         try:
             if refusal := await primary.refusal():
-                found = await self.peek(claim)
-                if found.verdict is not Verdict.CLAIMED:
-                    return found
+                if not claim.seen and (found := await self.read(claim.ref, claim.searches)):
+                    return ClaimResult(False, found)
                 raise StoreUnavailable(refusal)
         except StoreUnavailable as error:
             error.maybe_applied = False
             raise
-        return await self._claim(claim, True)
-
-    def _claim(self, claim: Claim, take: bool) -> Awaitable[Found]:
-        record = HEADER.pack(
-            FORMAT_VERSION, RUNNING, claim.ref.id, claim.fingerprint, claim.rule, claim.token,
-            0.0, 0.0, claim.unknown_ttl, claim.lease, claim.earlier_status, len(claim.meta),
-        )  # fmt: skip
-        arguments: tuple[bytes, ...] = record + claim.meta, _FLAGS[take, claim.stable]
-        if claim.takes_over or claim.older or claim.apart_from:
-            arguments += claim.takes_over or b"", b"".join(map(b"".join, claim.older)), claim.apart_from
-        return self._eval(scripts.CLAIM, claim.ref, arguments, read=_found, takes=claim if take else None)
+        return await self._claim(claim)
 
     async def _confirm(self, claim: Claim) -> None:
         """WAIT counts only its own connection's writes, so the record is written once more on that one."""
         try:
-            if not await self._eval(scripts.CONFIRM, claim.ref, (claim.ref.id, claim.token), confirm=bool):
+            if not await self._eval(scripts.CONFIRM, claim.ref, hexlify(claim.ref.id), claim.token, replicated=bool):
                 raise StoreUnavailable("Redis lost a key before its replicas had it")
         except StoreUnavailable as error:
             raise StoreUnavailable(str(error)) from None  # whatever became of this, the claim may stand
 
-    def renew(self, claim: Claim) -> Awaitable[bool]:
-        return self._eval(scripts.RENEW, claim.ref, (claim.ref.id, claim.token), read=bool)
+    def update(self, ref: Ref, token: bytes, update: Update) -> Awaitable[bool]:
+        # If a renewal or an abandonment is lost in a failover, the lease still ends as unknown.
+        replicated = _always if update.change in (Change.COMPLETE, Change.RELEASE) else None
+        arguments, large = (ref.id, token, *_arguments(update)), len(update.payload) > INLINE
+        return self._eval(scripts.UPDATE, ref, *arguments, replicated=replicated, large=large)
 
-    def complete(self, claim: Claim, completion: Completion) -> Awaitable[bool]:
-        arguments = (claim.ref.id, claim.token, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl)
-        return self._eval(scripts.COMPLETE, claim.ref, arguments, read=bool, confirm=_always, large=completion.large)
+    async def withdraw(self, claim: Claim, update: Update) -> bool:
+        arguments = claim.ref.id, claim.token, *_arguments(update, b"%d" % WITHDRAWN_FOR)
+        return bool(await self._eval(scripts.UPDATE, claim.ref, *arguments, replicated=_always))
 
-    def release(self, claim: Claim) -> Awaitable[bool]:
-        return self._eval(scripts.RELEASE, claim.ref, (claim.ref.id, claim.token), read=bool, confirm=_always)
+    async def overrule(self, seen: Record, update: Update) -> bool:
+        ref = seen.ref
+        if not seen.version:
+            name = _first_name(ref) + (b"" if ref.id == _NO_ID else b":" + ref.id.hex().encode())
+            removes = update.change is Change.RELEASE
+            return removes and bool(await self._eval(scripts.DISCARD, ref, replicated=bool, name=name))
+        arguments, large = (ref.id, seen.revision, *_arguments(update)), len(update.payload) > INLINE
+        return bool(await self._eval(scripts.OVERRULE, ref, *arguments, replicated=bool, large=large))
 
-    def withdraw(self, claim: Claim) -> Awaitable[bool]:
-        script = scripts.RELEASE if change_for(Outcome.NOT_SENT, claim) is Change.RELEASE else scripts.ABANDON
-        arguments = (claim.ref.id, claim.token, b"%d" % WITHDRAWN_FOR)
-        return self._eval(script, claim.ref, arguments, read=bool, confirm=_always)
-
-    def abandon(self, claim: Claim, status: int = 0) -> Awaitable[bool]:
-        return self._eval(scripts.ABANDON, claim.ref, (claim.ref.id, claim.token, b"", b"%d" % status), read=bool)
-
-    async def overrule(self, record: Record, completion: Completion | None) -> bool:
-        if not record.version:
-            ref = record.ref
-            name = _buckets(ref.namespace)[ref.key[0]] + hexlify(ref.key[1:])
-            name += b"" if ref.id == _NO_ID else b":" + hexlify(ref.id)
-            return not completion and await self._eval(scripts.DISCARD, ref, read=bool, confirm=bool, name=name)
-        arguments: tuple[bytes, ...] = _as_seen(record)
-        if completion:
-            arguments += completion.token, b"%d" % completion.status, completion.payload, b"%d" % completion.ttl
-        large = bool(completion and completion.large)
-        return await self._eval(scripts.OVERRULE, record.ref, arguments, read=bool, confirm=bool, large=large)
-
-    async def erase(self, record: Record, meta: bytes, payload: bytes) -> bool:
-        arguments = (*_as_seen(record), meta, payload)
-        return await self._eval(scripts.ERASE, record.ref, arguments, read=bool, confirm=bool)
-
-    async def _inspect(self, ref: Ref, *arguments: bytes, name: bytes = b"") -> list[tuple[Record, bytes]]:
-        now, *entries = await self._eval(
-            scripts.INSPECT, ref, arguments, read=list, name=name, large=arguments[0] == b"load"
-        )
-        found = []
-        for entry in entries:
-            if isinstance(entry, bytes):
-                match = _RECORD_NAME.fullmatch(entry)
-                own_id = bytes.fromhex(match[3].decode()) if match and match[3] else _NO_ID
-                found.append((unreadable_record(Ref(ref.namespace, ref.key, own_id)), b""))
-                continue
-            data, ttl = entry
-            header, meta, payload = split_record(data)
-            record = Record(
-                ref=Ref(ref.namespace, ref.key, header.id),
-                version=header.version,
-                state=state_of(header.phase, header.deadline, now),
-                fingerprint=header.fingerprint,
-                rule=header.rule,
-                token=header.token,
-                created=header.created,
-                since=header.deadline,
-                age=now - header.deadline,
-                grace=max(header.deadline - now, 0) if header.phase == LAPSED else 0,
-                expires=None if header.phase == RUNNING else now + ttl,
-                status=header.status,
-                meta=meta,
-            )
-            found.append((record, payload))
-        return found
-
-    async def load(self, ref: Ref) -> tuple[Record, bytes] | None:
-        return next(iter(await self._inspect(ref, b"load", ref.id)), None)
+    async def load(self, ref: Ref) -> Record | None:
+        return next(iter(_records(ref, await self._eval(scripts.INSPECT, ref, b"load", ref.id, large=True))), None)
 
     async def find(self, namespace: str, key: bytes) -> list[Record]:
-        return [record for record, _ in await self._inspect(Ref(namespace, key, b""), b"find")]
+        ref = Ref(namespace, key, b"")
+        return _records(ref, await self._eval(scripts.INSPECT, ref, b"find"))
 
     async def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
         await self._topology.refresh()
-        if state in (None, State.COMPLETED):
-            walks = [self._all_names(namespace)]
-        else:
+        if state in (State.IN_FLIGHT, State.UNKNOWN):
             # In an order of its own, so that gateways which all settle keys don't all take the same ones.
-            walks = [self._unsettled(namespace, bucket) for bucket in random.sample(range(BUCKETS), BUCKETS)]
+            walks = [self._unfinished(namespace, bucket) for bucket in random.sample(range(BUCKETS), BUCKETS)]
+        else:
+            walks = [self._all_names(namespace)]
         for walk in walks:
-            seen: set[bytes] = set()  # SCAN may give a name twice
+            recent: deque[set[bytes]] = deque(maxlen=_PAGES_REMEMBERED)
             async for names in walk:
-                inspections = []
-                for name in names:
-                    if name not in seen and (match := _RECORD_NAME.fullmatch(name)):
-                        seen.add(name)
-                        ref = Ref(namespace, bytes.fromhex((match[1] + match[2]).decode()), b"")
-                        inspections.append(self._inspect(ref, b"one", name=name))
-                for found in await gather_all(inspections):
-                    for record, _ in found:
+                new = set(names)
+                for page in recent:
+                    new -= page
+                recent.append(new)
+                for records in await gather_all(self._named(namespace, name) for name in new):
+                    for record in records:
                         yield record
+
+    async def _named(self, namespace: str, name: bytes) -> list[Record]:
+        if not (match := _RECORD_NAME.fullmatch(name)):
+            return []
+        ref = Ref(namespace, bytes.fromhex((match[1] + match[2]).decode()), b"")
+        return _records(ref, await self._eval(scripts.INSPECT, ref, b"one", name=name))
 
     async def _all_names(self, namespace: str) -> AsyncIterator[list[bytes]]:
         for link in {primary.link for primary in self._topology.primaries}:
@@ -297,9 +277,9 @@ class RedisStore(Store):
                 cursor, names = await link.command(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", _PAGE)
                 yield names
 
-    async def _unsettled(self, namespace: str, bucket: int) -> AsyncIterator[list[bytes]]:
+    async def _unfinished(self, namespace: str, bucket: int) -> AsyncIterator[list[bytes]]:
         link = self._topology.primaries[bucket].link
-        cursors = {_buckets(namespace)[bucket] + suffix: b"0" for suffix in _UNSETTLED}
+        cursors = {_bucket(namespace, bucket) + suffix: b"0" for suffix in _UNFINISHED}
         while cursors:
             pages = await gather_all(
                 [link.command(b"ZSCAN", name, at, b"COUNT", _PAGE) for name, at in cursors.items()]
@@ -311,19 +291,19 @@ class RedisStore(Store):
         if not self._topology.primaries:
             await self._topology.refresh()
         counts: list[list[int]] = []
-        if self._in_slots or await self._has_unsettled(namespace, range(BUCKETS)):
+        if self._in_slots or await self._has_unfinished(namespace, range(BUCKETS)):
             for start in range(0, BUCKETS, 32):  # in slices, so that requests get their turn
                 counts += await gather_all([self._sweep(namespace, bucket) for bucket in range(start, start + 32)])
         return Census(sum(count for count, _ in counts), max((age for _, age in counts), default=0))
 
     async def _sweep(self, namespace: str, bucket: int) -> list[int]:
-        if not await self._has_unsettled(namespace, range(bucket, bucket + 1)):
+        if not await self._has_unfinished(namespace, range(bucket, bucket + 1)):
             return [0, 0]
-        return await self._eval(scripts.SWEEP, Ref(namespace, bytes([bucket]), b""), read=list)
+        return list(await self._eval(scripts.SWEEP, Ref(namespace, bytes([bucket]), b"")))
 
-    async def _has_unsettled(self, namespace: str, buckets: range) -> bool:
+    async def _has_unfinished(self, namespace: str, buckets: range) -> bool:
         """Far cheaper than a script. After a refusal the script runs, which knows what to do about one."""
-        names = (_buckets(namespace)[bucket] + suffix for bucket in buckets for suffix in _UNSETTLED)
+        names = (_bucket(namespace, bucket) + suffix for bucket in buckets for suffix in _UNFINISHED)
         try:
             return bool(await self._topology.primaries[buckets[0]].link.command(b"EXISTS", *names))
         except Refusal:
@@ -338,6 +318,6 @@ class RedisStore(Store):
         for primary, bucket in bucket_of.items():
             if refusal := await primary.refusal():
                 return Vitals(refusal, beats, evicted)
-            ref, name = Ref(namespace, bytes([bucket]), b""), _buckets(namespace)[bucket] + b":beat"
-            beats[bucket] = await self._eval(scripts.BEAT, ref, name=name, confirm=_always)
+            ref, name = Ref(namespace, bytes([bucket]), b""), _bucket(namespace, bucket) + b":beat"
+            beats[bucket] = await self._eval(scripts.BEAT, ref, name=name, replicated=_always)
         return Vitals("Redis is full" if (self.fullness or 0) >= 1 else None, beats, evicted)

@@ -88,7 +88,7 @@ class Topology:
             if replicas := agreed(opinions, voters=layout.voters, trusted_until=trusted_until):
                 self._known[address].replicas = replicas
         primaries = [self._known[address] for address in layout.owners]
-        self._durability.breaks += bool(self.primaries) and primaries != self.primaries
+        self._durability.lost_connections += bool(self.primaries) and primaries != self.primaries
         self.primaries = primaries
 
     async def _follow(self) -> None:

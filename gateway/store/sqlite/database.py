@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 
 from gateway.store.batching import AGAIN, Batcher, StoreCall, fail, fail_unexpectedly
 from gateway.store.contract import LARGE_TIMEOUTS, StoreRefused, StoreUnavailable
-from gateway.store.rows import RowOperation
 from gateway.store.sqlite.schema import is_busy, prepare
-from gateway.store.sqlite.transaction import Transaction
+from gateway.store.sqlite.transaction import Transaction, Work
 from gateway.store.sqlite.writer_lock import WriterLock
 
 T = TypeVar("T")
@@ -25,7 +24,7 @@ _BUSY_TIMEOUT = 0.02
 _MEASURE_EVERY = 1.0
 
 
-class Database(Batcher[RowOperation]):
+class Database(Batcher[Work]):
     def __init__(self, path: Path, timeout: float) -> None:
         super().__init__(timeout)
         self._path = path
@@ -125,7 +124,7 @@ class Database(Batcher[RowOperation]):
         finally:
             self._committing = None
 
-    async def _commit(self, batch: list[StoreCall[RowOperation]]) -> None:
+    async def _commit(self, batch: list[StoreCall[Work]]) -> None:
         now = monotonic()
         for call in batch:
             call.sent_at = now
@@ -139,7 +138,7 @@ class Database(Batcher[RowOperation]):
     def _why_late(self) -> str:
         return "the database is locked" if self._locked else super()._why_late()
 
-    def _transact(self, ops: list[RowOperation]) -> list[Any]:
+    def _transact(self, ops: list[Work]) -> list[Any]:
         db = self._connection()
         if self._file != _identity(self._path):  # other processes would use another file, and run our keys again
             reason = f"{self._path} has been deleted or replaced while it was in use. Restart the gateway"
@@ -148,7 +147,7 @@ class Database(Batcher[RowOperation]):
         with self._writer.turn(_BUSY_TIMEOUT) as ours:
             return self._write_or_read(db, ops) if ours else self._read(db, ops, AGAIN)
 
-    def _write_or_read(self, db: sqlite3.Connection, ops: list[RowOperation]) -> list[Any]:
+    def _write_or_read(self, db: sqlite3.Connection, ops: list[Work]) -> list[Any]:
         try:
             return self._write(db, ops)
         except sqlite3.Error as error:
@@ -159,13 +158,13 @@ class Database(Batcher[RowOperation]):
                 return [self._write_or_read(db, [op])[0] for op in ops]
             return self._read(db, ops, StoreUnavailable(str(error)))
 
-    def _write(self, db: sqlite3.Connection, ops: list[RowOperation]) -> list[Any]:
+    def _write(self, db: sqlite3.Connection, ops: list[Work]) -> list[Any]:
         db.execute("BEGIN IMMEDIATE")
         with db:
             transaction = Transaction(db, writable=True)
             return [transaction.apply(op, None) for op in ops]
 
-    def _read(self, db: sqlite3.Connection, ops: list[RowOperation], otherwise: object) -> list[Any]:
+    def _read(self, db: sqlite3.Connection, ops: list[Work], otherwise: object) -> list[Any]:
         """Replays need no write, so they work on a locked file or a full disk."""
         db.execute("BEGIN")
         with db:

@@ -11,14 +11,8 @@ local function now()
   return clock
 end
 
--- The set that lists a record, unless it is completed.
-local function set_of(r)
-  local by_format = r.phase == RUNNING and {':running', ':running2', ':running3'} or {':lapsed', ':lapsed', ':lapsed3'}
-  return BUCKET .. by_format[r.version]
-end
-
-local function hex(bytes)
-  return string.format(string.rep('%02x', #bytes), string.byte(bytes, 1, -1))
+local function name_of(first, id)
+  return first .. ':' .. string.format(string.rep('%02x', 16), string.byte(id, 1, 16))
 end
 
 local function parse(name, data)
@@ -26,17 +20,17 @@ local function parse(name, data)
   if #data < HEADER_SIZE or version < 1 or version > FORMAT then
     error({err = 'UNREADABLE a record is damaged, or from a newer Oncegate'})
   end
-  local _, phase, id, fingerprint, rule, token, created, deadline, unknown_ttl, lease, status, meta_size =
+  local _, phase, id, fingerprint, group, token, created, deadline, unknown_ttl, lease, status, meta_size =
     struct.unpack(HEADER, data)
   return {
-    name = name, version = version, phase = phase, id = id, fingerprint = fingerprint, rule = rule, token = token,
+    name = name, version = version, phase = phase, id = id, fingerprint = fingerprint, group = group, token = token,
     created = created, deadline = deadline, unknown_ttl = unknown_ttl, lease = lease, status = status,
     meta_size = meta_size,
   }
 end
 
 local function header(r)
-  return struct.pack(HEADER, r.version, r.phase, r.id, r.fingerprint, r.rule, r.token, r.created, r.deadline,
+  return struct.pack(HEADER, r.version, r.phase, r.id, r.fingerprint, r.group, r.token, r.created, r.deadline,
     r.unknown_ttl, r.lease, r.status, r.meta_size)
 end
 
@@ -46,18 +40,47 @@ local function read(name)
   return nil
 end
 
-local function read_own(id)
+local function with_id(id)
   local first = read(FIRST)
-  if first and first.id == id then return first, first end
-  return read(FIRST .. ':' .. hex(id)), first
+  if first and first.id == id then return first end
+  return read(name_of(FIRST, id))
 end
 
--- The set of the other callers' records of the key whose first record is named `first`.
-local function callers_set(first)
+local function meta_of(r)
+  return call('GETRANGE', r.name, HEADER_SIZE, HEADER_SIZE + r.meta_size - 1)
+end
+
+local function state_of(r)
+  if r.phase == COMPLETED then return 'completed' elseif r.phase == RELEASED then return 'released' end
+  return r.phase == LAPSED and r.deadline <= now() and 'unknown' or 'in_flight'
+end
+
+-- `Record.revision` of core/records.py.
+local function revision(r)
+  local state = state_of(r)
+  return r.id .. r.token .. string.format('%s %d ', state, state == 'in_flight' and 0 or r.deadline) .. meta_of(r)
+end
+
+-- What `_record` in store.py reads. The response comes too, if it has at most `largest` bytes.
+local function entry(r, largest)
+  local start = HEADER_SIZE + r.meta_size
+  local whole = largest > 0 and call('STRLEN', r.name) - start <= largest
+  return {call('GETRANGE', r.name, 0, whole and -1 or start - 1), call('PEXPIRETIME', r.name)}
+end
+
+-- The set that lists a record while it is RUNNING or LAPSED.
+local function index_of(r)
+  if r.phase == RUNNING then return BUCKET .. ({':running', ':running2', ':running3', ':running4'})[r.version] end
+  if r.phase == LAPSED then return BUCKET .. ({':lapsed', ':lapsed', ':lapsed3', ':lapsed4'})[r.version] end
+end
+
+-- The set of a key's records of one format, apart from the one named `first`.
+local function set_of(first, version)
+  if version == FORMAT then return first .. ':shared' end
   return first .. (call('TYPE', first .. ':others').ok == 'zset' and ':others' or ':callers')
 end
 
--- What is equal for records that keep other callers out: GUARD_SIZE of core/life.py.
-local function guard_of(r)
+-- As that set has it.
+local function endpoint_of(r)
   return r.version == 1 and r.fingerprint or string.sub(r.fingerprint, 1, 8) .. '\0\0\0\0\0\0\0\0'
 end

@@ -5,7 +5,7 @@ local count, age = 0, 0
 local function look_at(set, names)
   for _, name in ipairs(names) do
     local readable, r = pcall(read, name)
-    if readable and r and r.phase ~= COMPLETED and set_of(r) == set then is_unknown(r) else call('ZREM', set, name) end
+    if readable and r and index_of(r) == set then seen(r) else call('ZREM', set, name) end
   end
 end
 
@@ -21,11 +21,6 @@ local function sweep(set, lapsed)
   if unknown > 0 then count, age = count + unknown, math.max(age, now() - call('ZRANGE', set, 0, 0, 'WITHSCORES')[2]) end
 end
 
-sweep(BUCKET .. ':running3')
-if call('EXISTS', BUCKET .. ':running', BUCKET .. ':running2', BUCKET .. ':lapsed') > 0 then
-  sweep(BUCKET .. ':running')
-  sweep(BUCKET .. ':running2')
-  sweep(BUCKET .. ':lapsed', true)
-end
-sweep(BUCKET .. ':lapsed3', true)
+for _, set in ipairs({':running4', ':running3', ':running2', ':running'}) do sweep(BUCKET .. set) end
+for _, set in ipairs({':lapsed4', ':lapsed3', ':lapsed'}) do sweep(BUCKET .. set, true) end
 return {count, age}

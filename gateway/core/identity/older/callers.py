@@ -1,9 +1,17 @@
-"""The fields that format 2 kept of a caller. It must never change: stored records were made by it."""
+"""A request's caller, as each older format named it and kept its fields."""
+
+import re
+from operator import itemgetter
 
 from gateway.core.callers.names import LONGEST_NAME, compiled
-from gateway.core.callers.rule import LETTERS, Caller, CallerRule, places
+from gateway.core.callers.rule import CLIENT_CERTIFICATE, LETTERS, Caller, CallerRule, FieldName, places, workloads
+from gateway.core.digest import digest
 from gateway.core.http.request import Request
 
+_FORMAT_1_CREDENTIAL = re.compile(rb"auth|token|secret|session|key|jwt|cert|user|email|consumer|tenant|account|org")
+_FORMAT_1_VOLATILE_COOKIE = re.compile(rb"AWSALB\w*|__cf_bm|_ga(t|c|li|exp)?(_[\w.-]+)?")
+
+# Format 2's lists.
 _HARMLESS_HEADERS = """
     host content-length content-type content-encoding content-language content-md5 content-digest repr-digest digest
     date x-amz-date x-ms-date x-amz-content-sha256 max-forwards accept accept-charset accept-encoding accept-language
@@ -71,17 +79,55 @@ _HARMLESS = {"header": compiled(_HARMLESS_HEADERS, "cookie"), "cookie": compiled
 _RECOGNISED = {"header": compiled(_RECOGNISED_HEADERS), "cookie": compiled(_RECOGNISED_COOKIES)}
 
 
-def caller_of(request: Request, rule: CallerRule, today: Caller) -> Caller:
-    """A label starts with a capital if its name was recognised, and those come first."""
+def rule_digest(rule: CallerRule) -> bytes:
+    fields = [(rule.asks[1], rule.asks[0].encode())] if rule.kind == "auth" else sorted(set(rule.fields))
+    return digest(rule.kind, fields)[:8]
+
+
+def caller_in(version: int, request: Request, rule: CallerRule, today: Caller) -> Caller:
+    """`today` stands in where only a token or the API can name the caller."""
     if rule.kind == "credentials":
-        return default_caller(request, rule)
-    if rule.kind != "fields":
-        return Caller(today.name, {label[:1].upper() + label[1:]: value for label, value in today.fields.items()})
-    values = {LETTERS[field.place].upper() + field.name: field.values(request) for field in rule.ordered}
-    return Caller(list(values.values()), {label: b"\n".join(value) for label, value in values.items()})
+        return default_caller_in(version, request, rule)
+    if rule.kind in ("jwt", "auth"):
+        return Caller(today.name, {label: value for label, value in today.fields.items() if label == b"taud"})
+    values = {field: field.values(request) for field in sorted(set(rule.fields))}
+    if version == 3 and (mesh := FieldName("header", CLIENT_CERTIFICATE)) in values:
+        values[mesh] = list(map(workloads, values[mesh]))
+    return Caller(list(values.values()), {field.label: b"\n".join(value) for field, value in values.items()})
 
 
-def default_caller(request: Request, rule: CallerRule) -> Caller:
+def default_caller_in(version: int, request: Request, rule: CallerRule) -> Caller:
+    return {1: _in_format_1, 2: _in_format_2, 3: _in_format_3}[version](request, rule)
+
+
+def _in_format_1(request: Request, rule: CallerRule) -> Caller:
+    """It kept no fields."""
+    headers = sorted(
+        (name, values)
+        for name, values in request.fields.items()
+        if _FORMAT_1_CREDENTIAL.search(name)
+        and not name.endswith(b"user-agent")
+        and (FieldName("header", name) not in rule.harmless or FieldName("header", name) in rule.ignored)
+    )
+    pairs = (pair.strip().partition(b"=") for line in request.fields.get(b"cookie", ()) for pair in line.split(b";"))
+    jar = [
+        (name, value) for name, _, value in pairs if (name or value) and not _FORMAT_1_VOLATILE_COOKIE.fullmatch(name)
+    ]
+    return Caller((headers, sorted(jar, key=itemgetter(0))), {})
+
+
+def _in_format_3(request: Request, rule: CallerRule) -> Caller:
+    """The lists of names were no part of this format. It kept a hidden cookie with the open one of the same name."""
+    today, fields = rule.default_caller(request), dict[bytes, bytes]()
+    for label, value in today.fields.items():
+        label = b"c" + label[1:] if label.startswith(b"i") else label
+        fields[label] = fields.get(label, b"") + value
+    assert isinstance(today.name, list)
+    return Caller(sorted((*FieldName.of(label), value) for label, value in today.name), fields)
+
+
+def _in_format_2(request: Request, rule: CallerRule) -> Caller:
+    """A label starts with a capital if its name was recognised, and those come first."""
     recognised: list[tuple[str, bytes, bytes]] = []
     others: list[tuple[str, bytes, bytes]] = []
     for place, fields in places(request):

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from time import monotonic
 
 from gateway.aio.tasks import Tasks
-from gateway.core.life import Claim, Verdict
+from gateway.core.life import State
+from gateway.core.records import Claim
 from gateway.store.contract import Store, StoreUnavailable, Unreadable
 from gateway.telemetry.log import Throttled
 from gateway.telemetry.metrics import Metrics
@@ -15,11 +16,11 @@ from gateway.telemetry.metrics import Metrics
 _LOOK_AFTER = 10.0
 _RETRY_EVERY = 1.0
 
-_Written = tuple[Claim, int, float]  # with the store's count of breaks by then, and a time until which it lives
+_Written = tuple[Claim, int, float]  # with the store's count of lost connections, and a time until which it lives
 
 
-class Witness:
-    """A store loses its last writes first. So after a break it is enough to look for the last key before it."""
+class LossDetector:
+    """A store loses its last writes first. So after a lost connection it is enough to look for the last key before."""
 
     def __init__(self, store: Store, metrics: Metrics) -> None:
         self._store, self._metrics = store, metrics
@@ -28,14 +29,14 @@ class Witness:
         self._log = Throttled()
 
     def completed(self, claim: Claim, lives_until: float) -> None:
-        part, breaks = self._store.part_of(claim.ref), self._store.breaks
+        part, lost_connections = self._store.part_of(claim.ref), self._store.lost_connections
         if (before := self._last.get(part)) is None:
             self._tasks.spawn(self._look_later(part))
-        elif before[1] != breaks:
+        elif before[1] != lost_connections:
             self._tasks.spawn(self._look_for(*before))
-        self._last[part] = claim, breaks, lives_until
+        self._last[part] = claim, lost_connections, lives_until
 
-    def lost(self) -> None:
+    def report(self) -> None:
         self._metrics.store_forgot += 1
         message = "The store has lost its newest keys, so their retries will run again"
         self._log.event("store_lost_keys", message, logging.ERROR, how="forgot")
@@ -44,21 +45,21 @@ class Witness:
         await self._tasks.cancel()
 
     async def _look_later(self, part: Hashable) -> None:
-        """A quiet worker would not learn of the break."""
+        """A quiet worker would not learn of the lost connection."""
         await asyncio.sleep(_LOOK_AFTER)
         await self._look_for(*self._last.pop(part))
 
-    async def _look_for(self, claim: Claim, breaks: int, lives_until: float) -> None:
+    async def _look_for(self, claim: Claim, lost_connections: int, lives_until: float) -> None:
         while monotonic() < lives_until:
             try:
-                found = await self._store.peek(claim)
+                found = await self._store.read(claim.ref, claim.searches)
             except Unreadable:
                 return
             except StoreUnavailable:
                 await asyncio.sleep(_RETRY_EVERY)
                 continue
-            # With no break, it is an operator who has released it.
-            kept = found.verdict is Verdict.COMPLETED and found.token == claim.token
-            if not kept and self._store.breaks != breaks and monotonic() < lives_until:
-                self.lost()
+            # With no lost connection, it is an operator who has released it.
+            kept = any(record.state is State.COMPLETED and record.token == claim.token for record in found)
+            if not kept and self._store.lost_connections != lost_connections and monotonic() < lives_until:
+                self.report()
             return

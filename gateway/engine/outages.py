@@ -7,7 +7,7 @@ from time import monotonic
 
 from gateway.aio.tasks import wake
 from gateway.core.errors import messages
-from gateway.engine.waiters import Waiting
+from gateway.http.asgi import Client
 from gateway.http.client.outage import Outage
 from gateway.telemetry.log import Throttled
 from gateway.telemetry.trace import Trace
@@ -16,7 +16,7 @@ from gateway.telemetry.trace import Trace
 _AT_ONCE = 0.1
 
 
-class Holding:
+class HeldRequests:
     def __init__(self, most: int) -> None:
         """`most` leaves room for replays, and for other upstreams."""
         self._most = most
@@ -27,7 +27,7 @@ class Holding:
     def __len__(self) -> int:
         return len(self._turns)
 
-    async def wait(self, outage: Outage, client: Waiting, trace: Trace, *, since: float, seconds: float) -> bool:
+    async def wait(self, outage: Outage, client: Client, trace: Trace, *, since: float, seconds: float) -> bool:
         """True if the request is to try again, and False if its client has left. Otherwise it raises Problem.
 
         `since` is when the request first found no way, which bounds its wait while an upstream comes and goes.

@@ -1,0 +1,252 @@
+"""Every reason to run a keyed request, to make it wait, to replay a response to it, or to refuse it.
+
+`decide` is pure. The engine carries out the step that it names, and then asks again, until the request has its answer.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway.core.callers.advice import Diagnosis, setting_for
+from gateway.core.callers.matching import SENDER, CallerMatch, may_give_a_session, rewritten_cookies, sender_digest
+from gateway.core.digest import digest, key_digest
+from gateway.core.errors import messages
+from gateway.core.facts import Facts, compare
+from gateway.core.identity.fingerprint import Comparison
+from gateway.core.life import State
+from gateway.core.problems import Problem
+from gateway.core.records import FORMAT, MOST_READ, Meta, Stored, failures_in
+from gateway.core.settling import LookupRule
+
+# Whether any route still has the fence that a record was sent under.
+HasFence = Callable[[Meta], object]
+
+
+class Step(Enum):
+    RUN = auto()  # claim the key, and send the request if the store finds the key's records unchanged
+    WAIT = auto()  # for the record that is in flight
+    HOLD = auto()  # with no claim, until the upstream accepts connections
+    SETTLE = auto()  # ask a fence or a look-up whether an attempt acted
+    READ_OLDER = auto()  # work out what older formats made of the request, and read the key again
+    LOAD = auto()  # the record's response
+    # The rest end the request.
+    REPLAY = auto()
+    OWN_ANSWER = auto()  # what its last attempt got, or else `outcome_unknown`
+    GIVE_UP = auto()  # it has used up `settle.attempts`
+    REFUSE = auto()
+
+
+class LastAttempt(Enum):
+    """What became of this request's own last attempt."""
+
+    NONE_SENT = auto()
+    IN_DOUBT = auto()  # it may have acted
+    NOT_ACTED = auto()  # a fence or a look-up has proven that; a missing record proves nothing
+    FAILED = auto()  # likewise, and the API answered it with an error of its own
+
+
+class Progress(msgspec.Struct, gc=False):
+    """What the request has done so far, and what it is still able to do."""
+
+    last_attempt: LastAttempt = LastAttempt.NONE_SENT
+    attempts: int = 0  # those that have been sent
+    token: bytes = b""  # of the last one
+    can_wait: bool = True  # its client is there, and its `wait` is not over
+    upstream_down: bool = False
+    over_quota: bool = False
+    # The tokens of the attempt that it has last asked about, and of one that only a person can settle.
+    asked_about: bytes = b""
+    needs_a_person: bytes = b""
+
+
+class Decision(msgspec.Struct, frozen=True, gc=False):
+    step: Step
+    reason: str
+    about: Stored | None = None  # the record that it rests on; under RUN, the one to take over
+    problem: Problem | None = None  # the client's answer, under GIVE_UP and REFUSE
+    diagnosis: Diagnosis | None = None  # if the request was taken for another caller's
+    history: Sequence[Stored] = ()  # under RUN, the released records that the new one carries on from
+
+    @property
+    def record(self) -> Stored:
+        """For the steps that always have one."""
+        assert self.about
+        return self.about
+
+
+# Nearly every request begins with this, as a guess. The store grants its claim only if the guess was right.
+NEW_KEY = Decision(Step.RUN, "no record of the key is in its way")
+
+
+def decide(facts: Facts, progress: Progress, records: Sequence[Stored], *, has_fence: HasFence) -> Decision:
+    """`records` is what the request's searches have found. Each has the state that it had by the store's clock."""
+    rules, last_attempt = facts.rules, progress.last_attempt
+    for one in records:
+        if one.record.version < FORMAT and not facts.older:
+            return Decision(Step.READ_OLDER, "the key has a record of an older format")
+    found, match, history = _closest(facts, records)
+    state = found.record.state if found else None
+
+    # There is a response. Even a request whose own attempt is in doubt gets it.
+    if found and match and state is State.COMPLETED and match.same_request and _may_be_the_caller(facts, match.caller):
+        if found.response is None:
+            return Decision(Step.LOAD, "the key has a response", found)
+        if match.caller.differs or found.meta.sender:
+            match = replace(match, caller=_after_cookie_rules(facts, found, match.caller))
+        if not match.caller.differs:
+            if found.response.body is None and not rules.preset:  # a 410 can end a webhook
+                problem = messages.not_stored(found.response.status)
+                return Decision(Step.REFUSE, "it has been answered, but that response is not stored", found, problem)
+            return Decision(Step.REPLAY, "the same caller has had an answer to the same request", found)
+
+    # The request has been sent. Only a proof lets it be sent again.
+    if last_attempt is LastAttempt.IN_DOUBT:
+        if progress.token != progress.needs_a_person:
+            if progress.can_wait or progress.token != progress.asked_about:  # one question is always put
+                return Decision(Step.SETTLE, "its attempt got no clear answer, and the API can be asked")
+            if state in (State.IN_FLIGHT, State.UNKNOWN):
+                return Decision(Step.REFUSE, "the API has not yet said whether it acted", found, messages.pending())
+        return Decision(Step.OWN_ANSWER, "its attempt got no clear answer, and nothing proves that it did not act")
+    if last_attempt is LastAttempt.FAILED:
+        return Decision(Step.OWN_ANSWER, "the API has answered it with an error, and did not act")
+    if last_attempt is LastAttempt.NOT_ACTED:
+        failures = max([progress.attempts, *(failures_in(one.meta) for one in history)])
+        if failures >= rules.attempts:
+            problem = messages.gave_up() if facts.identity.generated else messages.pending()
+            return Decision(Step.GIVE_UP, "the key has used up settle.attempts", problem=problem)
+
+    # Nothing is in its way.
+    if not found or not match:
+        if len(records) > MOST_READ:
+            reason = "too many records of other rules have the key here to tell whether one is this request's"
+            return Decision(Step.REFUSE, reason, problem=messages.key_collision())
+        run = Decision(Step.RUN, "the key has been released", history=history) if history else NEW_KEY
+        return _run(progress, records, run)
+
+    # Another attempt has the key.
+    if not match.same_request:
+        if match.caller.same:
+            return Decision(
+                Step.REFUSE, "the caller has used the key for another request", found, messages.key_reused()
+            )
+        reason = "the key has been used here for another request, by a caller who may be the same person"
+        return Decision(Step.REFUSE, reason, found, messages.key_collision(), _diagnosis(facts, found, match))
+    if state is State.IN_FLIGHT:
+        return _wait(progress, found, "the same request is running")
+    if state is State.COMPLETED:
+        reason = "the same request has been answered for a caller with other credentials, cookies or headers"
+        return Decision(Step.REFUSE, reason, found, messages.caller_changed(), _diagnosis(facts, found, match))
+
+    # Nobody knows whether that attempt acted.
+    token, own = found.record.token, match.caller.same
+    if token != progress.needs_a_person and _can_be_settled(facts, found.meta, has_fence, own=own):
+        if progress.can_wait or token != progress.asked_about:
+            return Decision(Step.SETTLE, "an earlier attempt got no clear answer, and the API can be asked", found)
+        return Decision(Step.REFUSE, "the API has not yet said whether it acted", found, messages.pending())
+    # Nothing but its fence can make a fenced key safe to send again, and an erased key stays used.
+    if own and rules.retry_unknown and not found.meta.fenced and not found.meta.erased:
+        reason = "an earlier attempt may have acted, but the route has on_unknown: retry"
+        return _run(progress, records, Decision(Step.RUN, reason, found, history=history))
+    problem = messages.unknown(will_retry=False, status=found.record.status if own else 0)
+    return Decision(Step.REFUSE, "an earlier attempt may have acted, and a person must decide", found, problem)
+
+
+def without_retry(progress: Progress, problem: Problem) -> Problem:
+    """For a generated key. A client's own retry would get a new one, and so nothing would hold it back."""
+    unclear = problem.code in ("upstream_timeout", "outcome_unknown", "outcome_pending")
+    if progress.last_attempt is LastAttempt.NOT_ACTED and not unclear:
+        return messages.gave_up()
+    if unclear or (progress.last_attempt is LastAttempt.IN_DOUBT and problem.retry):
+        return messages.keyless_unknown(timed_out=problem.code == "upstream_timeout")
+    return problem
+
+
+def _run(progress: Progress, records: Sequence[Stored], run: Decision) -> Decision:
+    """`run`, unless the request can't be sent just now."""
+    for one in records:
+        # A new record would hide the key from the older gateway, which could then not store its response.
+        if one.record.version < FORMAT and one.record.state is State.IN_FLIGHT:
+            return _wait(progress, one, "a gateway of an older version is working on the key")
+    if progress.over_quota:
+        return Decision(Step.REFUSE, "the store is nearly full, and this caller adds most", None, messages.over_quota())
+    if progress.upstream_down:
+        return Decision(Step.HOLD, "the upstream accepts no connections")
+    return run
+
+
+def _wait(progress: Progress, running: Stored, reason: str) -> Decision:
+    if progress.can_wait:
+        return Decision(Step.WAIT, reason, running)
+    return Decision(Step.REFUSE, f"{reason}, and it can wait no longer", running, messages.in_progress())
+
+
+def _closest(facts: Facts, records: Sequence[Stored]) -> tuple[Stored | None, Comparison | None, list[Stored]]:
+    """Of the records in the request's way, the one most like it. Also the released ones that would have been."""
+    found, best, history = None, None, []
+    for one in records:
+        match = compare(facts, one)
+        if not _is_in_the_way(facts, one, match):
+            continue
+        if one.record.state is State.RELEASED:
+            history.append(one)
+        elif best is None or _closeness(match) > _closeness(best):
+            found, best = one, match
+    return found, best, history
+
+
+def _closeness(match: Comparison) -> tuple[bool, ...]:
+    return match.same_request and match.caller.same, match.same_id, match.same_request
+
+
+def _is_in_the_way(facts: Facts, stored: Stored, match: Comparison) -> bool:
+    if not match.same_id:
+        # It may be the same person's, with a new token. So a key runs once on its endpoint, whoever sends it.
+        return match.same_endpoint and match.same_qualifiers and not match.caller.independent
+    # A 307 tells a client to send its request, key and all, to another endpoint. Stable callers are found by their id
+    # alone, so theirs would not be found there once this record had expired.
+    redirected = stored.record.status == 307 and stored.record.state is State.COMPLETED and stored.record.version > 2
+    return match.same_endpoint or not redirected or facts.rules.caller.stable
+
+
+def _may_be_the_caller(facts: Facts, caller: CallerMatch) -> bool:
+    """Many frameworks give the session cookie a new value in each response. Only one person has a random key."""
+    if not caller.comparable or not caller.differs:
+        return caller.comparable
+    return all(field.place == "cookie" for field in caller.differs) and facts.identity.random
+
+
+def _after_cookie_rules(facts: Facts, found: Stored, caller: CallerMatch) -> CallerMatch:
+    """The cookies that the stored response sets can show that two callers are one, or that they must be kept apart."""
+    assert found.response
+    rule = facts.rules.caller
+    if caller.differs:
+        rewritten = rewritten_cookies(facts.caller, found.response.headers, observed=facts.rules.mode == "observe")
+        return replace(caller, differs=[field for field in caller.differs if field not in rewritten])
+    # Two guests may pick the same key, and must not share a session.
+    if rule.kind == "credentials":
+        sender = facts.meta.sender or sender_digest(facts.request, key_digest(facts.identity.key))
+        if sender != found.meta.sender and may_give_a_session(found.response.headers, rule):
+            return replace(caller, differs=[SENDER])
+    return caller
+
+
+def _can_be_settled(facts: Facts, unknown: Meta, has_fence: HasFence, *, own: bool) -> bool:
+    """A fence settles for anyone. A look-up runs only for a request that would get the replay."""
+    if unknown.fenced:
+        return bool(has_fence(unknown))
+    rule, identity = facts.rules.settle, facts.identity
+    if not (own and isinstance(rule, LookupRule) and identity.lookup):
+        return False
+    return unknown.looked_up == digest(identity.lookup_values) or (unknown.looked_up is None and rule.covered)
+
+
+def _diagnosis(facts: Facts, found: Stored, match: Comparison) -> Diagnosis:
+    collision, first, ours = not match.same_request, found.meta.caller, facts.meta.caller
+    return Diagnosis(
+        collision,
+        differs=list(map(str, match.caller.differs)),
+        callers=[first.hex(), ours.hex()] if first not in (ours, b"") else None,
+        setting=setting_for(match.caller, facts.rules.caller, collision=collision),
+    )

@@ -1,0 +1,118 @@
+"""The facts of a keyed request: what its record would hold, and how they compare with a record that is there."""
+
+import msgspec
+
+from gateway.core.callers.matching import (
+    INCOMPARABLE,
+    SAME_CALLER,
+    CallerMatch,
+    field_digests,
+    match_fields,
+    sender_digest,
+)
+from gateway.core.callers.rule import DEFAULT_RULE, Caller
+from gateway.core.digest import digest, key_digest
+from gateway.core.http.request import Request, site
+from gateway.core.identity.fingerprint import Comparison, Identity
+from gateway.core.identity.keys import is_only_random
+from gateway.core.identity.older.formats import OlderFacts
+from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_GROUP, Fenced, Meta, Search, Stored
+from gateway.core.rules import Rules
+from gateway.core.settling import FenceRule
+
+_MAX_STORED_PATH, _MAX_STORED_INSTANCES = 512, 8
+# A generated key's response is stored only if a fence gave it, and only for the client that waits.
+_KEPT_AFTER_WAIT = 30
+
+
+class Facts(msgspec.Struct, gc=False):
+    request: Request
+    rules: Rules
+    identity: Identity
+    caller: Caller
+    key: bytes  # the digest that its records are filed under
+    search: Search  # with the id, the fingerprint and the group that its own record has
+    meta: Meta
+    older: OlderFacts | None = None  # worked out only if the key has a record of an older format
+
+    @property
+    def searches(self) -> tuple[Search, ...]:
+        return (self.search, *self.older.searches) if self.older else (self.search,)
+
+
+def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller) -> Facts:
+    key, name = key_digest(identity.key), digest(caller.name)
+    meta = Meta(
+        key=identity.key,
+        route=rules.route,
+        method=request.method,
+        path=request.path[:_MAX_STORED_PATH].decode("latin-1"),
+        request_id=request.id,
+        ttl=int((rules.wait + _KEPT_AFTER_WAIT if identity.generated else rules.ttl) * 1000),
+        caller=name[:6],
+        fields=field_digests(caller.fields, key),
+        labels=identity.labels,
+        caller_rule=rules.caller.digest,
+        qualifiers=identity.qualifiers,
+    )
+    if rules.host and not site(rules.host):
+        meta.address = rules.host
+    if caller.guest and (identity.from_content or not is_only_random(identity.key)):
+        meta.sender = sender_digest(request, key)
+    if identity.lookup_values:
+        meta.looked_up = digest(identity.lookup_values)
+    if isinstance(rules.settle, FenceRule):
+        meta.fenced = fenced_by(rules.settle, request)
+
+    endpoint = (identity.fingerprint[:ENDPOINT_SIZE], meta.address) if rules.identity.per_endpoint else None
+    scope = digest(name, endpoint, identity.qualifiers) if endpoint or identity.qualifiers else name
+    own_id = scope[:10] + key[:6]  # with some of the key, so that operators can tell all records apart by their ids
+    # The group stands for all the settings that went into the id. So the very same request either gets the same id
+    # again, or is in another group, and then it finds its earlier record by the endpoint.
+    group = NO_GROUP
+    if rules.caller.stable:
+        group = digest(rules.caller.digest, endpoint is None, bool(meta.address), list(identity.qualifiers))[:8]
+    return Facts(request, rules, identity, caller, key, Search(FORMAT, own_id, identity.fingerprint, group), meta)
+
+
+def fenced_by(rule: FenceRule, request: Request) -> Fenced:
+    forwarded_host, scheme = request.fields.get(b"x-forwarded-host"), request.fields.get(b"x-forwarded-proto")
+    return Fenced(
+        id=rule.id,
+        host=request.host_header,
+        forwarded_host=forwarded_host[0].strip()[:_MAX_STORED_PATH] if forwarded_host else b"",
+        scheme=scheme[0].strip()[:16] if scheme else request.peer.scheme,
+        upstream=rule.upstream[:_MAX_STORED_INSTANCES],
+    )
+
+
+def compare(facts: Facts, stored: Stored) -> Comparison:
+    record, theirs, ours = stored.record, stored.meta, facts.meta
+    if record.version < FORMAT:
+        assert facts.older
+        return facts.older.compare(record, theirs)
+    # A retry may reach another gateway by another address. So addresses count only if each request's route names one.
+    same_host = ours.address == theirs.address or not ours.address or not theirs.address
+    same_fields = theirs.caller_rule == ours.caller_rule and theirs.fields == ours.fields
+    return Comparison(
+        same_id=record.ref.id == facts.search.id,
+        same_endpoint=same_host and record.fingerprint[:ENDPOINT_SIZE] == facts.search.fingerprint[:ENDPOINT_SIZE],
+        same_qualifiers=ours.qualifiers == theirs.qualifiers or _agree(ours.qualifiers, theirs.qualifiers),
+        same_request=same_host and record.fingerprint == facts.search.fingerprint,
+        caller=SAME_CALLER if same_fields else _match_caller(facts, theirs),
+    )
+
+
+def _agree(ours: dict[bytes, bytes], theirs: dict[bytes, bytes]) -> bool:
+    """A record that lacks a qualifier stands for all its values."""
+    return all(theirs.get(how, value) == value for how, value in ours.items())
+
+
+def _match_caller(facts: Facts, theirs: Meta) -> CallerMatch:
+    rule, fields = facts.rules.caller, facts.meta.fields
+    if theirs.caller_rule == rule.digest:
+        return match_fields(theirs.fields, fields, rule)
+    if theirs.caller_rule == DEFAULT_RULE.digest and rule.kind == "fields":
+        fields = field_digests(rule.default_caller(facts.request).fields, key_digest(facts.identity.key))
+        return match_fields(theirs.fields, fields, rule, stored_by_default_rule=True)
+    return INCOMPARABLE
