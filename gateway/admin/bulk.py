@@ -12,7 +12,7 @@ from gateway.admin.views import Declined, InDoubt, View, meta_of
 from gateway.aio.tasks import gather_all
 from gateway.core.life import State
 from gateway.core.records import Record, Ref
-from gateway.core.settling import Given
+from gateway.core.settling import SuppliedResponse
 from gateway.store.contract import StoreUnavailable
 
 _AT_ONCE = 50
@@ -20,7 +20,7 @@ _AT_ONCE = 50
 
 class Change(NamedTuple):
     record: Record
-    response: Given | None = None
+    response: SuppliedResponse | None = None
 
 
 @dataclass

@@ -12,7 +12,7 @@ from gateway.admin.records import Action, resolution
 from gateway.admin.views import Declined
 from gateway.config.values import suggest
 from gateway.core.http.headers import parse_line
-from gateway.core.settling import Given
+from gateway.core.settling import SuppliedResponse
 
 MAX_SIZE = 256 * 1024 * 1024
 
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     key: str
     id: str | None = None
     revision: str | None = None
-    response: Given | None = None
+    response: SuppliedResponse | None = None
     has_body: bool = False
     status: int | None = None
 
@@ -68,7 +68,7 @@ def entries_in(data: bytes, action: Action) -> list[Entry]:
     return entries
 
 
-def response_in(data: bytes) -> Given:
+def response_in(data: bytes) -> SuppliedResponse:
     """Of a request to resolve one key."""
     try:
         return _response(_members(data, _OF_A_RESPONSE))
@@ -155,7 +155,7 @@ def _member(members: Members, name: str) -> Any:
         raise ValueError(f'"{name}" must be {words}') from None
 
 
-def _response(members: Members) -> Given:
+def _response(members: Members) -> SuppliedResponse:
     status, headers, binary = (_member(members, name) for name in ("status", "headers", "body_base64"))
     if status is None:
         raise ValueError('it has no "status"')
@@ -172,7 +172,7 @@ def _response(members: Members) -> Given:
     return resolution(status, lines, binary or body)
 
 
-def caution_about(response: Given) -> str | None:
+def caution_about(response: SuppliedResponse) -> str | None:
     """What may be a slip, though it can be stored."""
     if response.body and response.body.lstrip()[:1] in b"{[":
         try:

@@ -17,9 +17,9 @@ from gateway.core.digest import key_digest
 from gateway.core.http.headers import BODILESS, Headers
 from gateway.core.identity.keys import header_key
 from gateway.core.life import OPERATOR_MAY, Change, State
-from gateway.core.records import FORMAT, REMOVE, TOKEN_OF, Record, Response, Update, encode
-from gateway.core.settling import Given, given
-from gateway.engine.settling.marks import NO_ECHO, Marks
+from gateway.core.records import FORMAT, REMOVE, TOKEN_OF, Record, StoredResponse, Update, encode
+from gateway.core.settling import SuppliedResponse, given
+from gateway.engine.settling.marks import NO_ECHO, RouteMarks
 from gateway.engine.settling.settler import update_to_settle
 from gateway.store.contract import Result, Store, StoreUnavailable, Unreadable, result_of
 from gateway.store.encoding import Sealer
@@ -44,7 +44,7 @@ class KeyAdmin:
         self._store = store
         self._namespace = settings.namespace
         self._sealer = Sealer(settings.encryption_keys)
-        self._marks = Marks(store, settings.namespace)
+        self._marks = RouteMarks(store, settings.namespace)
 
     async def search(self, wanted: Filter) -> AsyncGenerator[Record, None]:
         """In no order."""
@@ -104,7 +104,7 @@ class KeyAdmin:
             raise Declined("conflict", obstacle, [record])
         return record
 
-    async def change(self, action: Action, record: Record, *, response: Given | None, audit: Audit) -> View:
+    async def change(self, action: Action, record: Record, *, response: SuppliedResponse | None, audit: Audit) -> View:
         """Raises InDoubt; or, if nothing has changed, Declined or StoreUnavailable. Call `scrub` after erasing."""
         if response and record.state is State.COMPLETED:
             await self._check_correction(record, response)
@@ -124,7 +124,7 @@ class KeyAdmin:
             raise Declined("conflict", "The record has changed just now; its owner may have turned up. Look again")
         return change | {"result": Result.DONE}
 
-    async def _check_correction(self, record: Record, response: Given) -> None:
+    async def _check_correction(self, record: Record, response: SuppliedResponse) -> None:
         found = None if response.body or response.status in BODILESS else await self._store.load(record.ref)
         if found and self._sealer.open(found).body:
             raise Declined("invalid", "A correction replaces the whole response, so give its body and headers again")
@@ -185,7 +185,7 @@ async def _audited(change: View, write: Callable[[], Awaitable[bool]], audit: Au
 def update_to_erase(record: Record, sealer: Sealer) -> Update:
     meta = structs.replace(meta_of(record), labels={}, erased=True)
     if record.state is State.COMPLETED:
-        nothing = sealer.seal(Response(record.status, b"", None), record.ref, record.fingerprint)
+        nothing = sealer.seal(StoredResponse(record.status, b"", None), record.ref, record.fingerprint)
         return Update(Change.ERASE, payload=nothing, meta=encode(meta))
     if meta.fenced and record.version < FORMAT:  # an older gateway would ask the fence about the new token
         return Update(Change.ERASE, meta=encode(meta))
@@ -208,7 +208,7 @@ def obstacle_to(action: Action, record: Record, replace: bool = False) -> str | 
     return None if replace else "The key has been resolved already. To correct its response, add `replace`"
 
 
-def resolution(status: int, headers: Headers, body: bytes) -> Given:
+def resolution(status: int, headers: Headers, body: bytes) -> SuppliedResponse:
     if len(body) > MAX_RESOLUTION:
         raise Declined("invalid", f"The body may have at most {MAX_RESOLUTION:,} bytes")
     if _JSON_IN_UTF_16.match(body):

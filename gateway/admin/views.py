@@ -7,7 +7,7 @@ from gateway.core.digest import digest
 from gateway.core.http.headers import no_content, values_of
 from gateway.core.identity.content import unzip
 from gateway.core.life import State
-from gateway.core.records import SETTLED_BY, Meta, Record, Response
+from gateway.core.records import SETTLED_BY, Meta, Record, StoredResponse
 from gateway.store.contract import Unreadable
 from gateway.store.encoding import decode_meta
 from gateway.telemetry.log import timestamp
@@ -70,14 +70,14 @@ def view(record: Record) -> View:
         "caller": meta.caller.hex() or None,
         "request_id": meta.request_id,
         "created": timestamp(int(record.created)),
-        "since": timestamp(int(record.created if record.state is State.IN_FLIGHT else record.since)),
+        "since": timestamp(int(record.since)),
         "expires": timestamp(int(record.expires)) if record.expires else None,
         "resolved_by_operator": SETTLED_BY.get(record.token) == "operator",
         "settled_by": SETTLED_BY.get(record.token),
         "attempt": (meta.erased_token or record.token).hex()
         if meta.fenced and record.token not in SETTLED_BY
         else None,
-        "settles": "fence" if meta.fenced else "lookup" if meta.looked_up else None,
+        "settles": "fence" if meta.fenced else "lookup" if meta.lookup_digest else None,
         "labels": meta.labels,
         "erased": meta.erased,
         "history": [
@@ -93,7 +93,7 @@ def view(record: Record) -> View:
     }
 
 
-def response_view(response: Response) -> View:
+def response_view(response: StoredResponse) -> View:
     headers = response.headers
     texts = [[part.decode(errors="backslashreplace") for part in header] for header in headers]
     shown: View = {"status": response.status, "headers": texts, "stored": response.body is not None}

@@ -18,7 +18,7 @@ from gateway.cli.records import print_record
 from gateway.cli.session import IN_DOUBT, audit, confirm
 from gateway.config.showing import printable
 from gateway.core.life import State
-from gateway.core.settling import Given
+from gateway.core.settling import SuppliedResponse
 from gateway.store.contract import Result
 
 _FOLLOWS = {
@@ -35,7 +35,13 @@ class Manner(NamedTuple):
 
 
 async def one(
-    keys: KeyAdmin, action: Action, key: str, *, record_id: str | None, response: Given | None, manner: Manner
+    keys: KeyAdmin,
+    action: Action,
+    key: str,
+    *,
+    record_id: str | None,
+    response: SuppliedResponse | None,
+    manner: Manner,
 ) -> None:
     record = await keys.pick(action, key, record_id=record_id, replace=manner.replace)
     follows = f"retries get {response.status}" if response else _FOLLOWS[action]

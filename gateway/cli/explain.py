@@ -34,7 +34,7 @@ from gateway.core.http.request import Head, Request
 from gateway.core.identity.fingerprint import Identity
 from gateway.core.life import State
 from gateway.core.problems import KINDS, Problem
-from gateway.core.records import FORMAT, Record, Ref, Response, Stored
+from gateway.core.records import FORMAT, DecodedRecord, Record, Ref, StoredResponse
 from gateway.core.routing.matching import Matcher
 from gateway.core.rules import Rules
 
@@ -138,11 +138,20 @@ def _decisions(rules: Rules, request: Request, identity: Identity) -> Iterator[t
     caller = Caller(None, {}) if rules.caller.kind in _UNCHECKED else rules.caller.identify(request)
     facts = facts_of(request, rules, identity, caller)
     for when, state in _SITUATIONS.items():
+        search = facts.search
         record = Record(
-            ref=Ref("", facts.key, facts.search.id), version=FORMAT, state=state or State.RELEASED, token=b"first",
-            fingerprint=identity.fingerprint, group=facts.search.group, created=0, since=0, status=0, meta=b"",
-        )  # fmt: skip
-        records = [Stored(record, facts.meta, Response(200, b"", b""))] if state else []
+            ref=Ref("", facts.key_digest, search.record_id),
+            version=FORMAT,
+            state=state or State.RELEASED,
+            fingerprint=search.fingerprint,
+            id_scheme=search.id_scheme,
+            token=b"first",
+            created=0,
+            since=0,
+            status=0,
+            meta=b"",
+        )
+        records = [DecodedRecord(record, facts.meta, StoredResponse(200, b"", b""))] if state else []
         decision = decide(facts, Progress(can_wait=rules.wait > 0), records, has_fence=bool)
         step = decision.problem.code if decision.problem else decision.step.name.lower()
         yield when, f"{step}, because {decision.reason}"

@@ -17,7 +17,7 @@ from gateway.core.http.request import Request
 from gateway.core.identity.fingerprint import identify
 from gateway.core.problems import Problem
 from gateway.core.records import Meta
-from gateway.core.settling import FenceRule, Given, NotActed
+from gateway.core.settling import FenceRule, NotActed, SuppliedResponse
 from gateway.engine.settling.asking import Fence, Unanswered
 from gateway.http.client.exchange import Exchange, ResponseCut
 from gateway.proxy.route_table import Route
@@ -47,15 +47,15 @@ class _Sent(NamedTuple):
     status: int  # 0 if no whole response came
     headers: Headers
     body: bytes
-    for_us: dict[bytes, bytes]
+    gateway_headers: dict[bytes, bytes]
 
     @property
     def succeeded(self) -> bool:
-        return 200 <= self.status < 300 and self.for_us.get(b"oncegate-outcome", b"acted") == b"acted"
+        return 200 <= self.status < 300 and self.gateway_headers.get(b"oncegate-outcome", b"acted") == b"acted"
 
     @property
     def shut_out(self) -> bool:
-        return self.status == 409 and self.for_us.get(b"oncegate-outcome") == b"unknown"
+        return self.status == 409 and self.gateway_headers.get(b"oncegate-outcome") == b"unknown"
 
     def __str__(self) -> str:
         return f"status {self.status}" if self.status else "no whole response"
@@ -102,7 +102,7 @@ class Trials:
                 "Give a request that succeeds each time, with its credentials. Write {uuid} where a value must be new.",
             )
         self.acted.add(attempt.id)
-        if sent.for_us.get(b"oncegate-attempt") != attempt.id.encode():
+        if sent.gateway_headers.get(b"oncegate-attempt") != attempt.id.encode():
             raise Wrong(
                 "The response did not repeat the Oncegate-Attempt header.",
                 "The gateway would mark the route, and release none of its keys.",
@@ -115,7 +115,7 @@ class Trials:
             attempt = self._new()
             sent = await self._send(attempt)
             answer = await self._agrees(attempt, sent)
-            if not isinstance(answer, Given):
+            if not isinstance(answer, SuppliedResponse):
                 raise Wrong(
                     f"The sample request got {sent} when it was sent again.",
                     "Little more can be tried.",
@@ -130,7 +130,7 @@ class Trials:
 
     async def _settled_first(self) -> None:
         attempt = self._new()
-        if isinstance(await self._ask(attempt), Given):
+        if isinstance(await self._ask(attempt), SuppliedResponse):
             raise Wrong(
                 "The fence says that an attempt acted which was never sent.",
                 "A request that was lost on its way would be reported as done.",
@@ -172,7 +172,7 @@ class Trials:
             self._agree(answer, sent, racing=True)
             await self._lasts(attempt, answer)
             if not number % 2:
-                delay = max(delay + self._seconds / 8 * (-1 if isinstance(answer, Given) else 1), 0)
+                delay = max(delay + self._seconds / 8 * (-1 if isinstance(answer, SuppliedResponse) else 1), 0)
 
     async def _hanging_up(self) -> None:
         for share in (0, 0.25, 0.5, 0.75):
@@ -185,7 +185,7 @@ class Trials:
         if len(attempt.body) > 1:
             await self._send(attempt, hang_up_after=0.2 + self._seconds, cut=True)
             answer = await self._ask(attempt)
-            if isinstance(answer, Given) and not answer.status:
+            if isinstance(answer, SuppliedResponse) and not answer.status:
                 raise _acted_without_work("whose body never arrived")
 
     async def _failing(self) -> None:
@@ -200,8 +200,8 @@ class Trials:
             answer = await self._ask(attempt)
             if sent.succeeded:
                 self._agree(answer, sent)
-            elif isinstance(answer, Given):
-                said = sent.for_us.get(b"oncegate-outcome") == b"acted"
+            elif isinstance(answer, SuppliedResponse):
+                said = sent.gateway_headers.get(b"oncegate-outcome") == b"acted"
                 if (sent.status >= 500 or sent.status in (401, 403, 429)) and not said:
                     raise _acted_without_work(f"which got {sent}")
 
@@ -244,23 +244,23 @@ class Trials:
 
     # What must hold of every attempt
 
-    async def _agrees(self, attempt: _Attempt, sent: _Sent) -> Given | NotActed:
+    async def _agrees(self, attempt: _Attempt, sent: _Sent) -> SuppliedResponse | NotActed:
         self._agree(answer := await self._ask(attempt), sent)
         return answer
 
-    def _agree(self, answer: Given | NotActed, sent: _Sent, *, racing: bool = False) -> None:
-        if sent.succeeded and not isinstance(answer, Given):
+    def _agree(self, answer: SuppliedResponse | NotActed, sent: _Sent, *, racing: bool = False) -> None:
+        if sent.succeeded and not isinstance(answer, SuppliedResponse):
             raise Wrong(
                 f"A request got {sent}, and the fence says that it did not act.",
                 "If that response were lost, the request would run twice.",
                 f"{_SHUT_OUT} {_READ_AFRESH}" if racing else f"{_ONE_TRANSACTION} Commit before responding.",
             )
-        if sent.shut_out and isinstance(answer, Given):
+        if sent.shut_out and isinstance(answer, SuppliedResponse):
             raise _acted_without_work("which was shut out")
 
-    async def _lasts(self, attempt: _Attempt, first: Given | NotActed) -> None:
+    async def _lasts(self, attempt: _Attempt, first: SuppliedResponse | NotActed) -> None:
         later = await self._ask(attempt)
-        if isinstance(first, Given) and isinstance(later, Given) and later != first:
+        if isinstance(first, SuppliedResponse) and isinstance(later, SuppliedResponse) and later != first:
             raise Wrong(
                 "The fence said that an attempt had acted before it had that attempt's response.",
                 "If the API died then, its client would be told of work that may never have been committed.",
@@ -268,7 +268,8 @@ class Trials:
             )
         if later != first:
             raise Wrong(
-                f"The fence said that an attempt had {'not ' * isinstance(later, Given)}acted, and then the opposite.",
+                f"The fence said that an attempt had {'not ' * isinstance(later, SuppliedResponse)}acted, "
+                "and then the opposite.",
                 "The gateway acts on the first answer, so a request would run twice, or be lost.",
                 f"{_SHUT_OUT} {_READ_AFRESH}",
             )
@@ -291,7 +292,7 @@ class Trials:
         assert fence
         return fence if token == self._rule.token else fence.with_token(token)
 
-    async def _ask(self, attempt: _Attempt, advice: str = "") -> Given | NotActed:
+    async def _ask(self, attempt: _Attempt, advice: str = "") -> SuppliedResponse | NotActed:
         try:
             answer = await self._fence(self._rule.token).ask_now(attempt.id, attempt.meta)
         except Unanswered as error:
@@ -302,7 +303,7 @@ class Trials:
                 "Such a key would stay unknown.",
                 known.get(error.status) or advice or "Look at the API's log.",
             ) from None
-        if isinstance(answer, Given) and answer.status < 300:
+        if isinstance(answer, SuppliedResponse) and answer.status < 300:
             self.acted.add(attempt.id)
         return answer
 
@@ -321,7 +322,7 @@ class Trials:
                     if await upstream.send(exchange, _PATIENCE) is Delivery.ANSWERED:
                         while chunk := await exchange.read(_PATIENCE):
                             body += chunk
-                        return _Sent(exchange.status, exchange.headers, body, exchange.for_us)
+                        return _Sent(exchange.status, exchange.headers, body, exchange.gateway_headers)
             return _Sent(0, [], exchange.failure.encode(), {})
         finally:
             exchange.abort()
@@ -335,7 +336,7 @@ def _acted_without_work(which: str) -> Wrong:
     )
 
 
-def _difference(saved: Given, sent: _Sent) -> str | None:
+def _difference(saved: SuppliedResponse, sent: _Sent) -> str | None:
     """Layers outside the fence may add headers, so only those are compared that a client would miss."""
     if saved.status != sent.status:
         return f"the status {saved.status}, and not {sent.status}" if saved.status else "no status"

@@ -28,7 +28,7 @@ class Protect(msgspec.Struct, frozen=True, gc=False):
 class ReadBody(msgspec.Struct, frozen=True, gc=False):
     """The head alone doesn't decide."""
 
-    key: list[str] | None  # the key's parts, if they are all in the head
+    key_parts: list[str] | None  # if they are all in the head
     keyless: bool = False  # it will get a generated key, unless it is too large: then it passes through
 
 
@@ -49,7 +49,7 @@ def admit(rules: Rules, request: Request, body: Body) -> Admission:
         return step
     if refusal := admit_size(rules, len(body)):
         return _TOO_LARGE if step.keyless else refusal
-    return admit_body(rules, request, body, key=step.key)
+    return admit_body(rules, request, body, key_parts=step.key_parts)
 
 
 def admit_head(rules: Rules, request: Request) -> Pass | Refuse | ReadBody:
@@ -75,12 +75,12 @@ def admit_size(rules: Rules, size: int) -> Refuse | None:
     return Refuse(messages.too_large(rules)) if size > rules.max_request_size else None
 
 
-def admit_body(rules: Rules, request: Request, body: Body, *, key: list[str] | None) -> Admission:
+def admit_body(rules: Rules, request: Request, body: Body, *, key_parts: list[str] | None) -> Admission:
     try:
-        identity = identify(rules.identity, request, body, key=key)
+        identity = identify(rules.identity, request, body, key_parts=key_parts)
         if identity is None:
             return _without_key(rules)
-        if key is None and not identity.generated:
+        if key_parts is None and not identity.generated:
             rules.caller.require(request)
     except Problem as problem:
         return Refuse(problem.detached())

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gateway.core.decide import Decision
 from gateway.core.digest import digest
 from gateway.core.facts import Facts
-from gateway.core.records import Claim, Meta, Ref, Stored, encode, leaving_history
+from gateway.core.records import Claim, DecodedRecord, Meta, Ref, encode, leaving_history
 
 
 def new_token() -> bytes:
@@ -16,12 +16,12 @@ def new_token() -> bytes:
     return os.urandom(12)
 
 
-def claim_for(facts: Facts, run: Decision, records: Sequence[Stored], *, namespace: str, lease: int) -> Claim:
+def claim_for(facts: Facts, run: Decision, records: Sequence[DecodedRecord], *, namespace: str, lease: int) -> Claim:
     """`records` are those that `decide` saw."""
     claim = Claim(
-        ref=Ref(namespace, facts.key, facts.search.id),
+        ref=Ref(namespace, facts.key_digest, facts.search.record_id),
         fingerprint=facts.search.fingerprint,
-        group=facts.search.group,
+        id_scheme=facts.search.id_scheme,
         token=new_token(),
         lease=lease,
         unknown_ttl=int(facts.rules.unknown_ttl * 1000),
@@ -31,18 +31,18 @@ def claim_for(facts: Facts, run: Decision, records: Sequence[Stored], *, namespa
     return _beside(records, claim, facts.meta, run) if records else claim
 
 
-def _beside(records: Sequence[Stored], claim: Claim, meta: Meta, run: Decision) -> Claim:
+def _beside(records: Sequence[DecodedRecord], claim: Claim, meta: Meta, run: Decision) -> Claim:
     """The new record replaces those that were released or are taken over, and carries on their history."""
-    earlier = [*run.history, run.about] if run.about else run.history
+    earlier = [*run.history, run.takes_over] if run.takes_over else run.history
     if with_history := [one for one in earlier if one.meta.history]:
         latest = max(with_history, key=lambda one: one.record.since)
         meta = replace(meta, history=latest.meta.history)
-        claim = replace(claim, release=leaving_history(meta, latest.record.expires or 0))
-    if run.about:  # the first request is the one that may have acted
-        meta = replace(meta, request_id=run.about.meta.request_id)
-        claim = replace(claim, takes_over=run.about.record)
+        claim = replace(claim, release_update=leaving_history(meta, latest.record.expires or 0))
+    if run.takes_over:  # the first request is the one that may have acted
+        meta = replace(meta, request_id=run.takes_over.meta.request_id)
+        claim = replace(claim, takes_over=run.takes_over.record)
     seen, replaces = [one.record for one in records], [one.record for one in earlier]
     if any(record.ref == claim.ref and record not in replaces for record in seen):
         # That record is of the 307 which the request has followed, and it stays.
         claim = replace(claim, ref=replace(claim.ref, id=digest(claim.ref.id, claim.token)))
-    return replace(claim, meta=encode(meta), seen=seen, replaces=replaces)
+    return replace(claim, meta=encode(meta), expected=seen, replaces=replaces)

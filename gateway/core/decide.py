@@ -1,6 +1,7 @@
 """Every reason to run a keyed request, to make it wait, to replay a response to it, or to refuse it.
 
 `decide` is pure. The engine carries out the step that it names, and then asks again, until the request has its answer.
+A step can also fail, as when the store is down. That ends the request with an error, and never leads to a run.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,14 +11,14 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.core.callers.advice import Diagnosis, setting_for
-from gateway.core.callers.matching import SENDER, CallerMatch, may_give_a_session, rewritten_cookies, sender_digest
+from gateway.core.callers.matching import SENDER, CallerMatch, guest_digest, may_give_a_session, rewritten_cookies
 from gateway.core.digest import digest, key_digest
 from gateway.core.errors import messages
 from gateway.core.facts import Facts, compare
 from gateway.core.identity.fingerprint import Comparison
 from gateway.core.life import State
 from gateway.core.problems import Problem
-from gateway.core.records import FORMAT, MOST_READ, Meta, Stored, failures_in
+from gateway.core.records import FORMAT, MOST_READ, DecodedRecord, Meta, failures_in
 from gateway.core.settling import LookupRule
 
 # Whether any route still has the fence that a record was sent under.
@@ -36,15 +37,16 @@ class Step(Enum):
     OWN_ANSWER = auto()  # what its last attempt got, or else `outcome_unknown`
     GIVE_UP = auto()  # it has used up `settle.attempts`
     REFUSE = auto()
+    STOP = auto()  # with no answer, since nobody is there to take it
 
 
 class LastAttempt(Enum):
     """What became of this request's own last attempt."""
 
     NONE_SENT = auto()
-    IN_DOUBT = auto()  # it may have acted
+    MAY_HAVE_ACTED = auto()
     NOT_ACTED = auto()  # a fence or a look-up has proven that; a missing record proves nothing
-    FAILED = auto()  # likewise, and the API answered it with an error of its own
+    NOT_ACTED_WITH_ERROR = auto()  # likewise, and the API answered it with an error of its own
 
 
 class Progress(msgspec.Struct, gc=False):
@@ -53,6 +55,7 @@ class Progress(msgspec.Struct, gc=False):
     last_attempt: LastAttempt = LastAttempt.NONE_SENT
     attempts: int = 0  # those that have been sent
     token: bytes = b""  # of the last one
+    client_left: bool = False
     can_wait: bool = True  # its client is there, and its `wait` is not over
     upstream_down: bool = False
     over_quota: bool = False
@@ -64,23 +67,19 @@ class Progress(msgspec.Struct, gc=False):
 class Decision(msgspec.Struct, frozen=True, gc=False):
     step: Step
     reason: str
-    about: Stored | None = None  # the record that it rests on; under RUN, the one to take over
+    record: DecodedRecord | None = None  # the one that it rests on
     problem: Problem | None = None  # the client's answer, under GIVE_UP and REFUSE
     diagnosis: Diagnosis | None = None  # if the request was taken for another caller's
-    history: Sequence[Stored] = ()  # under RUN, the released records that the new one carries on from
-
-    @property
-    def record(self) -> Stored:
-        """For the steps that always have one."""
-        assert self.about
-        return self.about
+    takes_over: DecodedRecord | None = None  # under RUN, an unknown record
+    history: Sequence[DecodedRecord] = ()  # under RUN, the released records that the new one carries on from
 
 
-# Nearly every request begins with this, as a guess. The store grants its claim only if the guess was right.
+# A request begins with this as a guess, unless one of the reasons in `_run` may hold. The store grants its claim only
+# if the key has no record in its way.
 NEW_KEY = Decision(Step.RUN, "no record of the key is in its way")
 
 
-def decide(facts: Facts, progress: Progress, records: Sequence[Stored], *, has_fence: HasFence) -> Decision:
+def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *, has_fence: HasFence) -> Decision:
     """`records` is what the request's searches have found. Each has the state that it had by the store's clock."""
     rules, last_attempt = facts.rules, progress.last_attempt
     for one in records:
@@ -93,7 +92,7 @@ def decide(facts: Facts, progress: Progress, records: Sequence[Stored], *, has_f
     if found and match and state is State.COMPLETED and match.same_request and _may_be_the_caller(facts, match.caller):
         if found.response is None:
             return Decision(Step.LOAD, "the key has a response", found)
-        if match.caller.differs or found.meta.sender:
+        if match.caller.differs or found.meta.guest_digest:
             match = replace(match, caller=_after_cookie_rules(facts, found, match.caller))
         if not match.caller.differs:
             if found.response.body is None and not rules.preset:  # a 410 can end a webhook
@@ -102,20 +101,22 @@ def decide(facts: Facts, progress: Progress, records: Sequence[Stored], *, has_f
             return Decision(Step.REPLAY, "the same caller has had an answer to the same request", found)
 
     # The request has been sent. Only a proof lets it be sent again.
-    if last_attempt is LastAttempt.IN_DOUBT:
+    if last_attempt is LastAttempt.MAY_HAVE_ACTED:
         if progress.token != progress.needs_a_person:
             if progress.can_wait or progress.token != progress.asked_about:  # one question is always put
                 return Decision(Step.SETTLE, "its attempt got no clear answer, and the API can be asked")
-            if state in (State.IN_FLIGHT, State.UNKNOWN):
+            if state in (State.IN_FLIGHT, State.UNKNOWN) or history:
                 return Decision(Step.REFUSE, "the API has not yet said whether it acted", found, messages.pending())
         return Decision(Step.OWN_ANSWER, "its attempt got no clear answer, and nothing proves that it did not act")
-    if last_attempt is LastAttempt.FAILED:
+    if last_attempt is LastAttempt.NOT_ACTED_WITH_ERROR:
         return Decision(Step.OWN_ANSWER, "the API has answered it with an error, and did not act")
     if last_attempt is LastAttempt.NOT_ACTED:
         failures = max([progress.attempts, *(failures_in(one.meta) for one in history)])
         if failures >= rules.attempts:
             problem = messages.gave_up() if facts.identity.generated else messages.pending()
             return Decision(Step.GIVE_UP, "the key has used up settle.attempts", problem=problem)
+        if progress.client_left:
+            return Decision(Step.STOP, "it did not act, and its client has left")
 
     # Nothing is in its way.
     if not found or not match:
@@ -140,16 +141,16 @@ def decide(facts: Facts, progress: Progress, records: Sequence[Stored], *, has_f
         return Decision(Step.REFUSE, reason, found, messages.caller_changed(), _diagnosis(facts, found, match))
 
     # Nobody knows whether that attempt acted.
-    token, own = found.record.token, match.caller.same
-    if token != progress.needs_a_person and _can_be_settled(facts, found.meta, has_fence, own=own):
+    token, same_caller = found.record.token, match.caller.same
+    if token != progress.needs_a_person and _can_be_settled(facts, found.meta, has_fence, same_caller=same_caller):
         if progress.can_wait or token != progress.asked_about:
             return Decision(Step.SETTLE, "an earlier attempt got no clear answer, and the API can be asked", found)
         return Decision(Step.REFUSE, "the API has not yet said whether it acted", found, messages.pending())
     # Nothing but its fence can make a fenced key safe to send again, and an erased key stays used.
-    if own and rules.retry_unknown and not found.meta.fenced and not found.meta.erased:
+    if same_caller and rules.retry_unknown and not found.meta.fenced and not found.meta.erased:
         reason = "an earlier attempt may have acted, but the route has on_unknown: retry"
-        return _run(progress, records, Decision(Step.RUN, reason, found, history=history))
-    problem = messages.unknown(will_retry=False, status=found.record.status if own else 0)
+        return _run(progress, records, Decision(Step.RUN, reason, takes_over=found, history=history))
+    problem = messages.unknown(will_retry=False, status=found.record.status if same_caller else 0)
     return Decision(Step.REFUSE, "an earlier attempt may have acted, and a person must decide", found, problem)
 
 
@@ -158,12 +159,12 @@ def without_retry(progress: Progress, problem: Problem) -> Problem:
     unclear = problem.code in ("upstream_timeout", "outcome_unknown", "outcome_pending")
     if progress.last_attempt is LastAttempt.NOT_ACTED and not unclear:
         return messages.gave_up()
-    if unclear or (progress.last_attempt is LastAttempt.IN_DOUBT and problem.retry):
+    if unclear or (progress.last_attempt is LastAttempt.MAY_HAVE_ACTED and problem.retry):
         return messages.keyless_unknown(timed_out=problem.code == "upstream_timeout")
     return problem
 
 
-def _run(progress: Progress, records: Sequence[Stored], run: Decision) -> Decision:
+def _run(progress: Progress, records: Sequence[DecodedRecord], run: Decision) -> Decision:
     """`run`, unless the request can't be sent just now."""
     for one in records:
         # A new record would hide the key from the older gateway, which could then not store its response.
@@ -176,13 +177,15 @@ def _run(progress: Progress, records: Sequence[Stored], run: Decision) -> Decisi
     return run
 
 
-def _wait(progress: Progress, running: Stored, reason: str) -> Decision:
+def _wait(progress: Progress, running: DecodedRecord, reason: str) -> Decision:
     if progress.can_wait:
         return Decision(Step.WAIT, reason, running)
     return Decision(Step.REFUSE, f"{reason}, and it can wait no longer", running, messages.in_progress())
 
 
-def _closest(facts: Facts, records: Sequence[Stored]) -> tuple[Stored | None, Comparison | None, list[Stored]]:
+def _closest(
+    facts: Facts, records: Sequence[DecodedRecord]
+) -> tuple[DecodedRecord | None, Comparison | None, list[DecodedRecord]]:
     """Of the records in the request's way, the one most like it. Also the released ones that would have been."""
     found, best, history = None, None, []
     for one in records:
@@ -200,7 +203,7 @@ def _closeness(match: Comparison) -> tuple[bool, ...]:
     return match.same_request and match.caller.same, match.same_id, match.same_request
 
 
-def _is_in_the_way(facts: Facts, stored: Stored, match: Comparison) -> bool:
+def _is_in_the_way(facts: Facts, stored: DecodedRecord, match: Comparison) -> bool:
     if not match.same_id:
         # It may be the same person's, with a new token. So a key runs once on its endpoint, whoever sends it.
         return match.same_endpoint and match.same_qualifiers and not match.caller.independent
@@ -217,7 +220,7 @@ def _may_be_the_caller(facts: Facts, caller: CallerMatch) -> bool:
     return all(field.place == "cookie" for field in caller.differs) and facts.identity.random
 
 
-def _after_cookie_rules(facts: Facts, found: Stored, caller: CallerMatch) -> CallerMatch:
+def _after_cookie_rules(facts: Facts, found: DecodedRecord, caller: CallerMatch) -> CallerMatch:
     """The cookies that the stored response sets can show that two callers are one, or that they must be kept apart."""
     assert found.response
     rule = facts.rules.caller
@@ -226,23 +229,23 @@ def _after_cookie_rules(facts: Facts, found: Stored, caller: CallerMatch) -> Cal
         return replace(caller, differs=[field for field in caller.differs if field not in rewritten])
     # Two guests may pick the same key, and must not share a session.
     if rule.kind == "credentials":
-        sender = facts.meta.sender or sender_digest(facts.request, key_digest(facts.identity.key))
-        if sender != found.meta.sender and may_give_a_session(found.response.headers, rule):
+        sender = facts.meta.guest_digest or guest_digest(facts.request, key_digest(facts.identity.key))
+        if sender != found.meta.guest_digest and may_give_a_session(found.response.headers, rule):
             return replace(caller, differs=[SENDER])
     return caller
 
 
-def _can_be_settled(facts: Facts, unknown: Meta, has_fence: HasFence, *, own: bool) -> bool:
+def _can_be_settled(facts: Facts, unknown: Meta, has_fence: HasFence, *, same_caller: bool) -> bool:
     """A fence settles for anyone. A look-up runs only for a request that would get the replay."""
     if unknown.fenced:
         return bool(has_fence(unknown))
     rule, identity = facts.rules.settle, facts.identity
-    if not (own and isinstance(rule, LookupRule) and identity.lookup):
+    if not (same_caller and isinstance(rule, LookupRule) and identity.lookup):
         return False
-    return unknown.looked_up == digest(identity.lookup_values) or (unknown.looked_up is None and rule.covered)
+    return unknown.lookup_digest == digest(identity.lookup_values) or (unknown.lookup_digest is None and rule.covered)
 
 
-def _diagnosis(facts: Facts, found: Stored, match: Comparison) -> Diagnosis:
+def _diagnosis(facts: Facts, found: DecodedRecord, match: Comparison) -> Diagnosis:
     collision, first, ours = not match.same_request, found.meta.caller, facts.meta.caller
     return Diagnosis(
         collision,

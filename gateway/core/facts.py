@@ -7,8 +7,8 @@ from gateway.core.callers.matching import (
     SAME_CALLER,
     CallerMatch,
     field_digests,
+    guest_digest,
     match_fields,
-    sender_digest,
 )
 from gateway.core.callers.rule import DEFAULT_RULE, Caller
 from gateway.core.digest import digest, key_digest
@@ -16,7 +16,7 @@ from gateway.core.http.request import Request, site
 from gateway.core.identity.fingerprint import Comparison, Identity
 from gateway.core.identity.keys import is_only_random
 from gateway.core.identity.older.formats import OlderFacts
-from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_GROUP, Fenced, Meta, Search, Stored
+from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_ID_SCHEME, DecodedRecord, FenceContext, Meta, Search
 from gateway.core.rules import Rules
 from gateway.core.settling import FenceRule
 
@@ -30,8 +30,8 @@ class Facts(msgspec.Struct, gc=False):
     rules: Rules
     identity: Identity
     caller: Caller
-    key: bytes  # the digest that its records are filed under
-    search: Search  # with the id, the fingerprint and the group that its own record has
+    key_digest: bytes  # which its records are filed under
+    search: Search  # with the id, the fingerprint and the id scheme that its own record has
     meta: Meta
     older: OlderFacts | None = None  # worked out only if the key has a record of an older format
 
@@ -58,26 +58,26 @@ def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller)
     if rules.host and not site(rules.host):
         meta.address = rules.host
     if caller.guest and (identity.from_content or not is_only_random(identity.key)):
-        meta.sender = sender_digest(request, key)
+        meta.guest_digest = guest_digest(request, key)
     if identity.lookup_values:
-        meta.looked_up = digest(identity.lookup_values)
+        meta.lookup_digest = digest(identity.lookup_values)
     if isinstance(rules.settle, FenceRule):
         meta.fenced = fenced_by(rules.settle, request)
 
     endpoint = (identity.fingerprint[:ENDPOINT_SIZE], meta.address) if rules.identity.per_endpoint else None
     scope = digest(name, endpoint, identity.qualifiers) if endpoint or identity.qualifiers else name
     own_id = scope[:10] + key[:6]  # with some of the key, so that operators can tell all records apart by their ids
-    # The group stands for all the settings that went into the id. So the very same request either gets the same id
-    # again, or is in another group, and then it finds its earlier record by the endpoint.
-    group = NO_GROUP
+    # The id scheme stands for all the settings that went into the id. So the very same request either gets the same id
+    # again, or has another scheme, and then it finds its earlier record by the endpoint.
+    id_scheme = NO_ID_SCHEME
     if rules.caller.stable:
-        group = digest(rules.caller.digest, endpoint is None, bool(meta.address), list(identity.qualifiers))[:8]
-    return Facts(request, rules, identity, caller, key, Search(FORMAT, own_id, identity.fingerprint, group), meta)
+        id_scheme = digest(rules.caller.digest, endpoint is None, bool(meta.address), list(identity.qualifiers))[:8]
+    return Facts(request, rules, identity, caller, key, Search(FORMAT, own_id, identity.fingerprint, id_scheme), meta)
 
 
-def fenced_by(rule: FenceRule, request: Request) -> Fenced:
+def fenced_by(rule: FenceRule, request: Request) -> FenceContext:
     forwarded_host, scheme = request.fields.get(b"x-forwarded-host"), request.fields.get(b"x-forwarded-proto")
-    return Fenced(
+    return FenceContext(
         id=rule.id,
         host=request.host_header,
         forwarded_host=forwarded_host[0].strip()[:_MAX_STORED_PATH] if forwarded_host else b"",
@@ -86,7 +86,7 @@ def fenced_by(rule: FenceRule, request: Request) -> Fenced:
     )
 
 
-def compare(facts: Facts, stored: Stored) -> Comparison:
+def compare(facts: Facts, stored: DecodedRecord) -> Comparison:
     record, theirs, ours = stored.record, stored.meta, facts.meta
     if record.version < FORMAT:
         assert facts.older
@@ -95,7 +95,7 @@ def compare(facts: Facts, stored: Stored) -> Comparison:
     same_host = ours.address == theirs.address or not ours.address or not theirs.address
     same_fields = theirs.caller_rule == ours.caller_rule and theirs.fields == ours.fields
     return Comparison(
-        same_id=record.ref.id == facts.search.id,
+        same_id=record.ref.id == facts.search.record_id,
         same_endpoint=same_host and record.fingerprint[:ENDPOINT_SIZE] == facts.search.fingerprint[:ENDPOINT_SIZE],
         same_qualifiers=ours.qualifiers == theirs.qualifiers or _agree(ours.qualifiers, theirs.qualifiers),
         same_request=same_host and record.fingerprint == facts.search.fingerprint,

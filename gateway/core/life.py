@@ -75,8 +75,8 @@ class Outcome(StrEnum):
     NOT_SENT = auto()
     NOT_ACTED = auto()  # the response says so: `release_on`
     ACTED = auto()  # any other response, heard to its end
-    IN_DOUBT = auto()  # the response may be a proxy's or a timeout's, while the handler runs on: `unknown_on`
-    UNKNOWN = auto()  # it may have been sent, and no whole response came
+    AMBIGUOUS_RESPONSE = auto()  # it may be a proxy's or a timeout's, while the handler runs on: `unknown_on`
+    NO_RESPONSE = auto()  # it may have been sent, and no whole response came
 
 
 class Effect(NamedTuple):
@@ -87,12 +87,12 @@ class Effect(NamedTuple):
 
 
 EFFECTS = {
-    # Outcome                 usual            after a takeover for a generated key
-    Outcome.NOT_SENT:  Effect(Change.RELEASE,  Change.ABANDON,  Change.RELEASE, "upstream_unreachable"),
-    Outcome.NOT_ACTED: Effect(Change.RELEASE,  Change.ABANDON,  Change.RELEASE, "released"),
-    Outcome.ACTED:     Effect(Change.COMPLETE, Change.COMPLETE, Change.RELEASE, "executed"),
-    Outcome.IN_DOUBT:  Effect(Change.ABANDON,  Change.ABANDON,  Change.ABANDON, "outcome_unknown"),
-    Outcome.UNKNOWN:   Effect(Change.ABANDON,  Change.ABANDON,  Change.ABANDON, "outcome_unknown"),
+    # Outcome                          usual            after a takeover for a generated key
+    Outcome.NOT_SENT:           Effect(Change.RELEASE,  Change.ABANDON,  Change.RELEASE, "upstream_unreachable"),
+    Outcome.NOT_ACTED:          Effect(Change.RELEASE,  Change.ABANDON,  Change.RELEASE, "released"),
+    Outcome.ACTED:              Effect(Change.COMPLETE, Change.COMPLETE, Change.RELEASE, "executed"),
+    Outcome.AMBIGUOUS_RESPONSE: Effect(Change.ABANDON,  Change.ABANDON,  Change.ABANDON, "outcome_unknown"),
+    Outcome.NO_RESPONSE:        Effect(Change.ABANDON,  Change.ABANDON,  Change.ABANDON, "outcome_unknown"),
 }  # fmt: skip
 
 
@@ -100,7 +100,7 @@ def outcome_of(delivery: Delivery, response_says: Outcome | None) -> Outcome:
     """`response_says` is None until enough of a response has come to tell."""
     if delivery is Delivery.NOT_SENT:
         return Outcome.NOT_SENT
-    return response_says or Outcome.UNKNOWN
+    return response_says or Outcome.NO_RESPONSE
 
 
 def change_for(outcome: Outcome, *, takeover: bool, generated: bool) -> Change:

@@ -59,7 +59,7 @@ def parse_entry(text: str) -> Entry:
     return Entry(parse_statuses(status), header=condition.encode() or None)
 
 
-class Response(msgspec.Struct, frozen=True, gc=False):
+class ResponseToJudge(msgspec.Struct, frozen=True, gc=False):
     status: int
     lines: bytes
     stated: bytes | None  # its Oncegate-Outcome
@@ -85,7 +85,7 @@ class OutcomeRules:
         self._prefix = prefix
         self._hosts = hosts
         self._by_status: dict[int, list[tuple[Entry, Outcome]]] = {}
-        for entries, outcome in ((release_on, Outcome.NOT_ACTED), (unknown_on, Outcome.IN_DOUBT)):
+        for entries, outcome in ((release_on, Outcome.NOT_ACTED), (unknown_on, Outcome.AMBIGUOUS_RESPONSE)):
             for entry in entries:
                 for status in entry.statuses:
                     self._by_status.setdefault(status, []).append((entry, outcome))
@@ -93,18 +93,18 @@ class OutcomeRules:
             status for status, rules in self._by_status.items() if any(entry.pointer for entry, _ in rules)
         }
 
-    def judge(self, request: Request, response: Response) -> Outcome:
+    def judge(self, request: Request, response: ResponseToJudge) -> Outcome:
         """The first that applies: the API's word, a fence's 5xx, `release_on`, `unknown_on`. Otherwise it acted."""
         if response.stated is not None:
-            return _STATED.get(response.stated.lower(), Outcome.IN_DOUBT)
+            return _STATED.get(response.stated.lower(), Outcome.AMBIGUOUS_RESPONSE)
         if self._fenced and response.status >= 500:
-            return Outcome.IN_DOUBT
+            return Outcome.AMBIGUOUS_RESPONSE
         for entry, outcome in self._by_status.get(response.status, ()):
             if self._matches(entry, request, response):
                 return outcome
         return Outcome.ACTED
 
-    def _matches(self, entry: Entry, request: Request, response: Response) -> bool:
+    def _matches(self, entry: Entry, request: Request, response: ResponseToJudge) -> bool:
         if entry.header:
             return bool(values_of(response.headers, entry.header))
         if entry.conditional:
@@ -122,7 +122,7 @@ class OutcomeRules:
             return any(fnmatchcase(kind, entry.content_type) for kind in kinds)
         return entry.pointer is None or _has_value(response, entry.pointer, entry.values)
 
-    def _redirects_to(self, pattern: Pattern, request: Request, response: Response) -> bool:
+    def _redirects_to(self, pattern: Pattern, request: Request, response: ResponseToJudge) -> bool:
         """Another host's page never counts: a handler that has acted may send its client on to a bank's /login."""
         place = _location(request, response.headers)
         if place is None or (place.host not in self._hosts and place.host not in _hosts_of(request)):
@@ -166,7 +166,7 @@ def bare_host(authority: bytes) -> bytes:
     return _PORT.sub(b"", authority).lower().rstrip(b".")
 
 
-def _has_value(response: Response, pointer: Pointer, values: frozenset[str]) -> bool:
+def _has_value(response: ResponseToJudge, pointer: Pointer, values: frozenset[str]) -> bool:
     body = response.body
     if body and values_of(response.headers, b"content-encoding"):
         body = unzip(body, MAX_JUDGED) or body

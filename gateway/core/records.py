@@ -11,7 +11,7 @@ from gateway.core.life import Change, State
 FORMAT = 4
 # A fingerprint is a digest of the endpoint, and then one of the request.
 ENDPOINT_SIZE = 8
-NO_GROUP = bytes(8)
+NO_ID_SCHEME = bytes(8)
 # A read gives all the records that it finds, or else more than this many.
 MOST_READ = 32
 
@@ -38,10 +38,10 @@ class Record(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     version: int  # its format; 0 if it can't be read
     state: State
     fingerprint: bytes
-    group: bytes  # the records of one group are independent of each other
+    id_scheme: bytes  # how its id was made; records of one scheme that have different ids are independent
     token: bytes  # proves who owns it
     created: float
-    since: float  # when it got its state; in flight, when its lease or its grace ends
+    since: float  # when it got its state
     status: int
     meta: bytes  # an encoded Meta
     payload: bytes | None = None  # its sealed response, if that was asked for or is small
@@ -56,7 +56,7 @@ class Record(msgspec.Struct, frozen=True, gc=False, kw_only=True):
         return b"%b%b%b %d %b" % (self.ref.id, self.token, self.state.encode(), since, self.meta)
 
 
-class Fenced(msgspec.Struct, array_like=True, gc=False):
+class FenceContext(msgspec.Struct, array_like=True, gc=False):
     """The fence that a request was sent under, and what the API saw of its host."""
 
     id: bytes
@@ -66,7 +66,7 @@ class Fenced(msgspec.Struct, array_like=True, gc=False):
     upstream: tuple[bytes, ...] = ()  # some of FenceRule.upstream; format 2 has none
 
 
-class Release(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class HistoryEntry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """An earlier attempt, in a key's history."""
 
     at: int
@@ -90,20 +90,20 @@ class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     caller: bytes = b""  # a short digest, by which an operator finds one caller's keys
     fields: dict[bytes, bytes] = {}  # a digest of each of the caller's fields
     labels: dict[str, str] = {}
-    fenced: Fenced | None = None
-    looked_up: bytes | None = None  # a digest of the values of its look-up
+    fenced: FenceContext | None = None
+    lookup_digest: bytes | None = None  # a digest of the values of its look-up
     erased: bool = False
     # Format 2 ends here.
-    sender: bytes = b""  # a digest of the address and the program of a guest whose key another might pick
+    guest_digest: bytes = b""  # of the address and the program of a guest whose key another might pick
     # Format 3 ends here.
     caller_rule: bytes = b""  # the digest of the rule that was in force
     qualifiers: dict[bytes, bytes] = {}  # as in Identity
     address: bytes = b""  # its host, if that is an address which its route names
-    history: tuple[Release, ...] = ()
+    history: tuple[HistoryEntry, ...] = ()
     erased_token: bytes = b""  # the token that it had until it was erased, by which a fence knows the attempt
 
 
-class Response(msgspec.Struct, array_like=True, gc=False):
+class StoredResponse(msgspec.Struct, array_like=True, gc=False):
     status: int
     lines: bytes  # its headers
     body: bytes | None  # None if it was too large to keep, or has been erased
@@ -113,24 +113,24 @@ class Response(msgspec.Struct, array_like=True, gc=False):
         return from_lines(self.lines)
 
 
-class Stored(msgspec.Struct, gc=False):
+class DecodedRecord(msgspec.Struct, gc=False):
     """A record, decoded."""
 
     record: Record
     meta: Meta
-    response: Response | None = None  # None until it has been opened
+    response: StoredResponse | None = None  # None until it has been opened
 
 
 class Search(msgspec.Struct, frozen=True, gc=False):
     """Which of a key's records matter to a request, among those of one format.
 
-    They are the one with this id, and those on this fingerprint's endpoint that are outside this group.
+    They are the one with this id, and those on this fingerprint's endpoint that have another id scheme.
     """
 
     version: int
-    id: bytes
+    record_id: bytes
     fingerprint: bytes
-    group: bytes
+    id_scheme: bytes
 
 
 class Update(msgspec.Struct, frozen=True, gc=False):
@@ -149,20 +149,20 @@ REMOVE = Update(Change.RELEASE)
 
 
 class Claim(msgspec.Struct, frozen=True, gc=False, kw_only=True):
-    """A new record, to be written if its searches still find just what has been `seen`."""
+    """A new record, to be written if its searches still find just what is `expected`."""
 
     ref: Ref
     fingerprint: bytes
-    group: bytes
+    id_scheme: bytes
     token: bytes
     lease: int
     unknown_ttl: int
     meta: bytes
     searches: tuple[Search, ...]
-    seen: Sequence[Record] = ()
+    expected: Sequence[Record] = ()
     replaces: Sequence[Record] = ()  # those of them that go
     takes_over: Record | None = None  # the unknown one among these, whose status and time of creation it keeps
-    release: Update = REMOVE  # how to release it, so that the history which it has taken on stays
+    release_update: Update = REMOVE  # how to release it, so that the history which it has taken on stays
 
 
 encode = msgspec.msgpack.Encoder().encode
@@ -170,14 +170,14 @@ encode = msgspec.msgpack.Encoder().encode
 
 def leaving_history(meta: Meta, keep_until: float) -> Update:
     """Releases a record, and leaves what `keys show` and the next attempt need of it."""
-    rest = replace(meta, labels={}, fenced=None, looked_up=None, erased=False, erased_token=b"")
+    rest = replace(meta, labels={}, fenced=None, lookup_digest=None, erased=False, erased_token=b"")
     return Update(Change.RELEASE, keep_until=int(keep_until), token=NO_TOKEN, meta=encode(rest))
 
 
-def released(record: Record, meta: Meta, *, by: str, at: int) -> Update:
+def release_update(record: Record, meta: Meta, *, by: str, at: int) -> Update:
     """How an operator, a fence or a look-up releases a record."""
     failures = 0 if by == "operator" else failures_in(meta) + 1
-    entry = Release(at, by, record.state, record.status, meta.request_id, failures)
+    entry = HistoryEntry(at, by, record.state, record.status, meta.request_id, failures)
     return leaving_history(replace(meta, history=(*meta.history, entry)[-_HISTORY_KEPT:]), record.expires or 0)
 
 

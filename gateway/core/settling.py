@@ -41,7 +41,7 @@ class LookupRule:
     covered: bool
 
 
-class Given(NamedTuple):
+class SuppliedResponse(NamedTuple):
     """A response that comes from a person, a fence or a look-up, and not from the request itself."""
 
     status: int  # 0 if nobody knows
@@ -54,7 +54,7 @@ class NotActed(Enum):
     SO_FAR = auto()  # a look-up has found nothing
 
 
-def given(status: int, headers: Headers, body: bytes) -> Given:
+def given(status: int, headers: Headers, body: bytes) -> SuppliedResponse:
     """Adds the framing that a replay needs. Raises ValueError."""
     if not 200 <= status <= 599:
         raise ValueError("The status must be from 200 to 599")
@@ -63,10 +63,10 @@ def given(status: int, headers: Headers, body: bytes) -> Given:
     if status in BODILESS:
         if body:
             raise ValueError(f"A {status} response has no body")
-        return Given(status, headers, b"")
+        return SuppliedResponse(status, headers, b"")
     if body and not values_of(headers, b"content-type") and body.lstrip()[:1] in (b"{", b"["):
         headers.append((b"Content-Type", b"application/json"))
-    return Given(status, [*headers, (b"Content-Length", b"%d" % len(body))], body)
+    return SuppliedResponse(status, [*headers, (b"Content-Length", b"%d" % len(body))], body)
 
 
 class Described(msgspec.Struct):
@@ -77,7 +77,7 @@ class Described(msgspec.Struct):
     body: str | None = None
     body_base64: bytes | None = None
 
-    def response(self) -> Given:
+    def response(self) -> SuppliedResponse:
         if self.body and self.body_base64:
             raise ValueError("Send body or body_base64, not both")
         headers = [parse_line(line) for line in self.headers or ()]
@@ -89,25 +89,27 @@ class _FenceAnswer(Described, kw_only=True):
     acted: bool
 
 
-def read_fence_answer(body: bytes, attempt: str) -> Given | NotActed:
+def read_fence_answer(body: bytes, attempt: str) -> SuppliedResponse | NotActed:
     """Raises ValueError for an answer that says nothing sure about this attempt."""
     answer = msgspec.json.decode(body, type=_FenceAnswer)
     if answer.attempt != attempt:
         raise ValueError("its answer is about another attempt")
     if not answer.acted:
         return NotActed.SURELY
-    return Given(0, [], None) if answer.status is None else answer.response()
+    return SuppliedResponse(0, [], None) if answer.status is None else answer.response()
 
 
-def read_ends_of_fence_answer(ends: bytes, attempt: str) -> Given:
+def read_ends_of_fence_answer(ends: bytes, attempt: str) -> SuppliedResponse:
     """For one that is too large to keep. Inside a JSON string these quotes would be escaped."""
     if all(re.search(member, ends) for member in (rb'"attempt"\s*:\s*"%b"' % attempt.encode(), rb'"acted"\s*:\s*true')):
         status = re.search(rb'"status"\s*:\s*([2-5][0-9][0-9])\b', ends)
-        return Given(int(status[1]) if status else 0, [], None)
+        return SuppliedResponse(int(status[1]) if status else 0, [], None)
     raise ValueError("its answer is too large, and does not say that this attempt acted")
 
 
-def read_lookup_answer(status: int, body: bytes, rule: LookupRule, values: list[str | None]) -> Given | NotActed:
+def read_lookup_answer(
+    status: int, body: bytes, rule: LookupRule, values: list[str | None]
+) -> SuppliedResponse | NotActed:
     """Raises ValueError for an answer that is neither this request's operation nor its absence."""
     if status not in (200, 404):
         raise ValueError(f"status {status}")

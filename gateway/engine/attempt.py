@@ -9,12 +9,13 @@ from typing import Self
 from msgspec.structs import replace
 
 from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.core.decide import LastAttempt
 from gateway.core.errors import messages
 from gateway.core.http.forwarding import Delivery, without_body
 from gateway.core.http.headers import no_content, to_lines, tokens, values_of, without
 from gateway.core.http.request import Request
 from gateway.core.life import EFFECTS, Outcome, outcome_of
-from gateway.core.outcomes import MAX_JUDGED, Response
+from gateway.core.outcomes import MAX_JUDGED, ResponseToJudge
 from gateway.core.problems import Problem
 from gateway.core.rules import Rules
 from gateway.engine.keyed import KeyedRequest
@@ -41,25 +42,30 @@ class Attempt:
         self._started = monotonic()
         self._exchange = _NOT_BUILT
         self._fence_id = lease.claim.token.hex().encode() if keyed.facts.meta.fenced else None
-        self._late = False  # the client has had its 504
+        self._sent_504 = False
         self._relay: Relay | None = None
         self._unsent = b""  # read from the upstream, and not on its way to the client yet
         self._response_says: Outcome | None = None
         self._recording: Recording | None = None
 
     async def __aenter__(self) -> Self:
-        self._leases.renewed[self._lease] = None
+        self._leases.to_renew[self._lease] = None
         return self
 
     async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
         try:
+            if self.was_sent:
+                self._keyed.progress.last_attempt, self._keyed.progress.token = (
+                    LastAttempt.MAY_HAVE_ACTED,
+                    self.claim.token,
+                )
             if error is None:
                 await self._leases.finish(self._lease, self.outcome, self._recording)
             else:
                 self._exchange.abort("the gateway stopped, or failed")  # so a request that is unsent stays so
                 self._leases.finish_later(self._lease, self.outcome, self._recording)
         finally:
-            self._leases.renewed.pop(self._lease, None)
+            self._leases.to_renew.pop(self._lease, None)
 
     @property
     def outcome(self) -> Outcome:
@@ -71,34 +77,37 @@ class Attempt:
         return self._exchange.delivery is not Delivery.NOT_SENT
 
     @property
-    def escaped_fence(self) -> bool:
+    def echo_missing(self) -> bool:
         if not self._fence_id:
             return False
-        return 200 <= self._exchange.status < 300 and self._exchange.for_us.get(b"oncegate-attempt") != self._fence_id
+        return (
+            200 <= self._exchange.status < 300
+            and self._exchange.gateway_headers.get(b"oncegate-attempt") != self._fence_id
+        )
 
     @property
     def surely_acted(self) -> bool:
         """By its fence's rules. After a 202 the work may be yet to come, and while a response streams, the commit."""
-        if not self._fence_id or self._response_says is not Outcome.ACTED or self.escaped_fence:
+        if not self._fence_id or self._response_says is not Outcome.ACTED or self.echo_missing:
             return False
         return 200 <= self._exchange.status < 300 and self._exchange.status != 202 and self._exchange.done
 
     @property
     def has_own_error(self) -> bool:
         """A fence's 409 for an attempt that it has shut out is none. Nor is a proxy's error, which has no echo."""
-        status, for_us = self._exchange.status, self._exchange.for_us
-        shut_out = status == 409 and b"oncegate-outcome" in for_us
-        from_a_proxy = status in (502, 503) and bool(self._fence_id) and not for_us
-        return self._response_says is Outcome.IN_DOUBT and status >= 400 and not shut_out and not from_a_proxy
+        status, gateway_headers = self._exchange.status, self._exchange.gateway_headers
+        shut_out = status == 409 and b"oncegate-outcome" in gateway_headers
+        from_a_proxy = status in (502, 503) and bool(self._fence_id) and not gateway_headers
+        return self._response_says is Outcome.AMBIGUOUS_RESPONSE and status >= 400 and not shut_out and not from_a_proxy
 
     @property
     def awaits_settling(self) -> bool:
         """It has ended with no clear answer, its client has had nothing yet, and the API can be asked."""
-        unclear = self._response_says is not Outcome.ACTED and self.outcome in (Outcome.UNKNOWN, Outcome.IN_DOUBT)
-        return unclear and self._can_be_settled and not self._sink.started and not self._relay
+        unclear = self.outcome in (Outcome.NO_RESPONSE, Outcome.AMBIGUOUS_RESPONSE)
+        return unclear and self._has_fence_or_lookup and not self._sink.started and not self._relay
 
     @property
-    def _can_be_settled(self) -> bool:
+    def _has_fence_or_lookup(self) -> bool:
         return bool(self._fence_id or self._keyed.facts.identity.lookup)
 
     # Sending, and listening
@@ -118,7 +127,7 @@ class Attempt:
         """The request has been sent. The response's head has come, or `timeout` is over, or the connection is lost."""
         exchange = self._exchange
         self._trace.attempts = self._keyed.progress.attempts = self._keyed.progress.attempts + 1
-        if exchange.delivery is Delivery.UNKNOWN and exchange.wire:
+        if exchange.delivery is Delivery.MAYBE_SENT and exchange.wire:
             await self._listen_past_timeout()
         if exchange.delivery is Delivery.ANSWERED:
             await self._receive()
@@ -146,9 +155,11 @@ class Attempt:
         exchange, outcomes = self._exchange, self._rules.outcomes
         try:
             body = await self._small_body() if exchange.status in outcomes.body_statuses else None
-            stated = exchange.for_us.get(b"oncegate-outcome")
-            says = outcomes.judge(self._keyed.facts.request, Response(exchange.status, exchange.lines, stated, body))
-            if not exchange.done and says is Outcome.ACTED and self._can_be_settled:
+            stated = exchange.gateway_headers.get(b"oncegate-outcome")
+            says = outcomes.judge(
+                self._keyed.facts.request, ResponseToJudge(exchange.status, exchange.lines, stated, body)
+            )
+            if not exchange.done and says is Outcome.ACTED and self._has_fence_or_lookup:
                 await self._await_body()
             if says is not Outcome.ACTED:
                 self._recording = Recording(exchange.status, b"", None)
@@ -181,7 +192,7 @@ class Attempt:
     async def _listen_past_timeout(self) -> None:
         exchange, rules = self._exchange, self._rules
         if rules.timeout < rules.give_up_after:
-            self._late = True
+            self._sent_504 = True
             self._trace.upstream_ended(self._started, exchange.status, exchange.server)
             await self._sink.refuse(messages.still_running())
             self._trace.finish(early=True)
@@ -200,7 +211,7 @@ class Attempt:
         """The whole body, or None if it can't be kept. The client gets all but the last chunk meanwhile."""
         exchange, rules = self._exchange, self._rules
         body = Spool()
-        if not self._late:
+        if not self._sent_504:
             self._relay = Relay(self._sink, exchange, body)
         while True:
             chunk = self._unsent = await exchange.read(rules.give_up_after)
@@ -224,11 +235,11 @@ class Attempt:
         """Once its record is finished. `released` if it is proven not to have acted: its error is then only that."""
         exchange, sink = self._exchange, self._sink
         outcome = Outcome.NOT_ACTED if released else self.outcome
-        if outcome is Outcome.UNKNOWN:
+        if outcome is Outcome.NO_RESPONSE:
             raise self._unknown()
-        if not self._late:
+        if not self._sent_504:
             self._trace.outcome = EFFECTS[outcome].logged_as
-        if not self._late and not self._relay and exchange.done:
+        if not self._sent_504 and not self._relay and exchange.done:
             await sink.respond(exchange.status, exchange.lines, self._unsent + exchange.take())
             return
         started = monotonic()
@@ -240,7 +251,7 @@ class Attempt:
 
     async def _stream_the_rest(self) -> None:
         exchange, sink = self._exchange, self._sink
-        if self._late:
+        if self._sent_504:
             return
         if self._relay:
             await self._relay.catch_up()
@@ -278,9 +289,9 @@ class Attempt:
         exchange.abort()
         if self._relay:
             self._relay.cancel()
-        if exchange.delivery is not Delivery.NOT_SENT and self._response_says in (None, Outcome.IN_DOUBT):
+        if exchange.delivery is not Delivery.NOT_SENT and self._response_says in (None, Outcome.AMBIGUOUS_RESPONSE):
             why = f"the upstream answered {exchange.status}" if self._response_says else exchange.failure
-            level = logging.WARNING if self._can_be_settled else logging.ERROR
+            level = logging.WARNING if self._has_fence_or_lookup else logging.ERROR
             self._log("outcome_unknown", f"A key's outcome is unknown: {why}", level)
 
     def _log(self, name: str, message: str, level: int) -> None:

@@ -5,9 +5,9 @@ from time import monotonic
 
 from gateway.aio.tasks import Tasks, wake
 from gateway.core.life import State
-from gateway.core.records import Record, Ref, Search, Stored
+from gateway.core.records import DecodedRecord, Record, Ref, Search
 from gateway.engine.keyed import KeyedRequest
-from gateway.engine.storage import Storage
+from gateway.engine.metered_store import MeteredStore
 from gateway.store.contract import StoreUnavailable
 
 # An owner in this worker wakes its duplicates at once. One elsewhere is polled, ever more slowly.
@@ -27,7 +27,7 @@ class _Poll:
 
 
 class WaitingDuplicates:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: MeteredStore) -> None:
         self._storage = storage
         self._polls: dict[Ref, dict[tuple[Search, ...], _Poll]] = {}
         self._tasks = Tasks()
@@ -37,7 +37,7 @@ class WaitingDuplicates:
         for poll in self._polls.get(finished, {}).values():
             wake(poll.woken)
 
-    async def wait(self, keyed: KeyedRequest, running: Stored) -> list[Record] | None:
+    async def wait(self, keyed: KeyedRequest, running: DecodedRecord) -> list[Record] | None:
         """The key's records once `running` has ended. None if the time is up, or the client has left."""
         started, client, loop = monotonic(), keyed.sink.client, asyncio.get_running_loop()
         ref, searches = running.record.ref, keyed.facts.searches

@@ -1,4 +1,4 @@
-"""Carries out the steps that core/decide.py names for a keyed request. It decides nothing itself."""
+"""Carries out the steps that core/decide.py names for a keyed request."""
 
 import asyncio
 import logging
@@ -11,16 +11,16 @@ from gateway.core.decide import NEW_KEY, Decision, LastAttempt, Step, without_re
 from gateway.core.errors import messages
 from gateway.core.problems import Problem
 from gateway.engine.attempt import Attempt
+from gateway.engine.claimer import Claimer
 from gateway.engine.duplicates import WaitingDuplicates
 from gateway.engine.foreground_settler import ForegroundSettler
 from gateway.engine.keyed import KeyedRequest
 from gateway.engine.leases import Lease, Leases
-from gateway.engine.outages import HeldRequests
-from gateway.engine.records import KeyRecords
+from gateway.engine.metered_store import MeteredStore
+from gateway.engine.outages import OutageQueue
 from gateway.engine.replay import Replays
-from gateway.engine.settling.marks import NO_ECHO, Audit, Marks
+from gateway.engine.settling.marks import NO_ECHO, Audit, RouteMarks
 from gateway.engine.settling.settler import Settler
-from gateway.engine.storage import Storage
 from gateway.store.contract import StoreUnavailable, Unreadable
 from gateway.telemetry.log import event
 from gateway.telemetry.metrics import Metrics
@@ -31,14 +31,14 @@ class NoStore(Exception):
 
 
 class Engine:
-    def __init__(self, storage: Storage, settings: Settings, metrics: Metrics, *, max_in_flight: int) -> None:
+    def __init__(self, storage: MeteredStore, settings: Settings, metrics: Metrics, *, max_in_flight: int) -> None:
         self.namespace = settings.store.namespace
-        self.held = HeldRequests(most=max_in_flight // 2)
+        self.outage_queue = OutageQueue(most=max_in_flight // 2)
         self.duplicates = WaitingDuplicates(storage)
         self.leases = Leases(storage, settings.store.lease, on_finished=self.duplicates.wake)
-        self.records = KeyRecords(storage, self.leases, max_pending=settings.limits.max_in_flight)
+        self.claimer = Claimer(storage, self.leases, max_pending=settings.limits.max_in_flight)
         self._replays = Replays(storage)
-        self._marks = Marks(storage.store, self.namespace)
+        self._marks = RouteMarks(storage.store, self.namespace)
         self._audit = Audit(self._marks, metrics, workers=settings.workers)
         self._settler = ForegroundSettler(storage, Settler(storage, self._marks, metrics))
 
@@ -55,46 +55,51 @@ class Engine:
             keyed.sink.reword = partial(without_retry, keyed.progress)
         try:
             decision = NEW_KEY
-            if self.records.must_read_first(keyed):
-                await self.records.read_first(keyed)
+            if self.claimer.must_read_first(keyed):
+                await self.claimer.read_first(keyed)
                 decision = keyed.decide()
             while True:
                 keyed.trace.decision = decision.reason
                 match decision.step:
                     case Step.RUN:
-                        if lease := await self.records.claim(keyed, decision):
+                        if lease := await self.claimer.claim(keyed, decision):
                             if attempt:
                                 attempt.close()
                             attempt = new_attempt(keyed, lease, self.leases)
                             async with attempt:
                                 await attempt.send()
-                                if attempt.escaped_fence:
+                                if attempt.echo_missing:
                                     await self._marks.set(keyed.facts.meta, NO_ECHO)
                             if await self._answer_if_clear(keyed, attempt):
-                                return None
+                                return
                     case Step.REPLAY:
+                        assert decision.record
                         await self._replays.send(keyed, decision.record)
                         if keyed.facts.identity.generated:
-                            await self.records.forget(decision.record)
-                        return None
+                            await self.claimer.delete_generated(decision.record)
+                        return
                     case Step.LOAD:
+                        assert decision.record
                         await self._replays.load(keyed, decision.record)
                     case Step.WAIT:
+                        assert decision.record
                         if (found := await self.duplicates.wait(keyed, decision.record)) is not None:
-                            self.records.keep(keyed, found)
+                            self.claimer.adopt(keyed, found)
                     case Step.HOLD:
                         if not await self._hold(keyed):
-                            return None
+                            return
                     case Step.SETTLE:
-                        if not await self._settler.ask(keyed, decision.about, attempt):
-                            return None
-                        await self.records.read(keyed)
+                        await self._settler.ask(keyed, decision.record, attempt)
+                        await self.claimer.read(keyed)
                     case Step.READ_OLDER:
                         keyed.facts.older = await keyed.older_facts(keyed.facts, None)
-                        await self.records.read(keyed)
+                        await self.claimer.read(keyed)
                     case Step.OWN_ANSWER:
                         assert attempt
-                        return await attempt.answer(released=keyed.progress.last_attempt is LastAttempt.FAILED)
+                        await attempt.answer(released=keyed.progress.last_attempt is LastAttempt.NOT_ACTED_WITH_ERROR)
+                        return
+                    case Step.STOP:
+                        return
                     case Step.GIVE_UP | Step.REFUSE:
                         raise _refusal(keyed, decision)
                 decision = keyed.decide()
@@ -120,9 +125,8 @@ class Engine:
             keyed.records, keyed.progress.upstream_down = [], True
             return False
         if attempt.awaits_settling:
-            keyed.progress.last_attempt, keyed.progress.token = LastAttempt.IN_DOUBT, attempt.claim.token
             keyed.wait_until = monotonic() + keyed.facts.rules.wait
-            await self.records.read(keyed)
+            await self.claimer.read(keyed)
             return False
         await attempt.answer()
         if attempt.surely_acted:
@@ -133,10 +137,12 @@ class Engine:
         """False if its client has left. The time does not count against its `wait`."""
         started, outage, seconds = monotonic(), keyed.upstream.outage, keyed.facts.rules.reconnect_for
         keyed.held_since = keyed.held_since or started
-        if not await self.held.wait(outage, keyed.sink.client, keyed.trace, since=keyed.held_since, seconds=seconds):
+        if not await self.outage_queue.wait(
+            outage, keyed.sink.client, keyed.trace, since=keyed.held_since, seconds=seconds
+        ):
             return False
         keyed.wait_until += monotonic() - started
-        await self.records.read(keyed)
+        await self.claimer.read(keyed)
         return True
 
     async def close(self, seconds: float) -> None:

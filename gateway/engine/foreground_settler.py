@@ -8,25 +8,25 @@ from typing import Any
 from gateway.aio.tasks import Tasks, wake
 from gateway.core.decide import LastAttempt
 from gateway.core.life import State
-from gateway.core.records import Ref, Stored
+from gateway.core.records import DecodedRecord, Ref
 from gateway.engine.attempt import Attempt
 from gateway.engine.keyed import KeyedRequest
+from gateway.engine.metered_store import MeteredStore
 from gateway.engine.settling.settler import Answer, Settlement, Settler, UnknownAttempt
-from gateway.engine.storage import Storage
 from gateway.store.contract import StoreUnavailable
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
 class ForegroundSettler:
-    def __init__(self, storage: Storage, settler: Settler) -> None:
+    def __init__(self, storage: MeteredStore, settler: Settler) -> None:
         self._storage = storage
         self._settler = settler
         self._tasks = Tasks()
         self._asking: dict[tuple[Ref, bytes], asyncio.Task[Answer]] = {}
 
-    async def ask(self, keyed: KeyedRequest, unknown: Stored | None, own: Attempt | None) -> bool:
-        """One question about `unknown`, or else about its `own` attempt. False if there is nothing left to do.
+    async def ask(self, keyed: KeyedRequest, unknown: DecodedRecord | None, own_attempt: Attempt | None) -> None:
+        """One question about `unknown`, or else about `own_attempt`.
 
         What it learns goes into the request's progress. If that is nothing, it pauses.
         """
@@ -34,8 +34,8 @@ class ForegroundSettler:
         if unknown:
             ref, token, if_gone = unknown.record.ref, unknown.record.token, None
         else:
-            assert own
-            ref, token = own.claim.ref, own.claim.token
+            assert own_attempt
+            ref, token = own_attempt.claim.ref, own_attempt.claim.token
             if_gone = UnknownAttempt(token, keyed.facts.meta, started - (keyed.wait_until - rules.wait), None)
         if (ref, token) not in self._asking:  # requests share a question, which goes on if they leave
             self._asking[ref, token] = self._tasks.spawn(self._settle(keyed, ref, token, if_gone))
@@ -45,12 +45,14 @@ class ForegroundSettler:
         answered = asking.done() and not asking.cancelled() and not asking.exception()
         settlement, not_acted = asking.result() if answered else Answer(Settlement.LATER)
 
-        resends = False
-        if own and not unknown and not_acted == token:
-            progress.last_attempt = LastAttempt.FAILED if own.has_own_error else LastAttempt.NOT_ACTED
+        if own_attempt and not unknown and not_acted == token:
+            progress.last_attempt = (
+                LastAttempt.NOT_ACTED_WITH_ERROR if own_attempt.has_own_error else LastAttempt.NOT_ACTED
+            )
             keyed.held_since = keyed.pause = 0.0
-            resends = not own.has_own_error and progress.attempts < rules.attempts
-            if resends and progress.attempts > 1:  # so that one bad moment doesn't take all its attempts
+            if (
+                not own_attempt.has_own_error and 1 < progress.attempts < rules.attempts
+            ):  # or one bad moment could take them all
                 await _until(None, monotonic() + min(_FIRST_PAUSE * 2**progress.attempts, _LONGEST_PAUSE), keyed)
         elif settlement is Settlement.NEEDS_A_PERSON:
             progress.needs_a_person = token
@@ -58,7 +60,6 @@ class ForegroundSettler:
             keyed.pause = min(keyed.pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
             await _until(None, min(monotonic() + keyed.pause, keyed.wait_until), keyed)
         keyed.trace.waited += monotonic() - started
-        return not (resends and keyed.sink.client.gone)
 
     async def _settle(self, keyed: KeyedRequest, ref: Ref, token: bytes, if_gone: UnknownAttempt | None) -> Answer:
         """A request asks about its own attempt even if the record has gone, since that proves nothing."""

@@ -11,7 +11,7 @@ from gateway.aio.spool import Spool
 from gateway.core.decide import Decision, Progress, decide
 from gateway.core.facts import Facts
 from gateway.core.identity.older.formats import OlderFacts
-from gateway.core.records import Ref, Response, Stored
+from gateway.core.records import DecodedRecord, Ref, StoredResponse
 from gateway.engine.settling.asking import Fences
 from gateway.engine.sink import ResponseSink
 from gateway.http.client.upstream import Upstream
@@ -23,7 +23,7 @@ class LoadedResponse:
     """One that its read did not bring along, shared by the duplicates that need it now. A large body is on disk."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    response: Response | None = None
+    response: StoredResponse | None = None
     body: memoryview | None = None
     failure: str | None = None
 
@@ -36,12 +36,12 @@ class KeyedRequest(msgspec.Struct, gc=False, kw_only=True):
     fences: Fences
     lookup_server: Upstream | None
     older_facts: Callable[[Facts, str | None], Awaitable[OlderFacts]]  # it may need the body worker
-    joined_key: str | None = None  # under which format 1 may have filed it
+    format_1_key: str | None = None  # under which format 1 may have filed it
     sink: ResponseSink
     trace: Trace
 
     progress: Progress = msgspec.field(default_factory=Progress)
-    records: list[Stored] = []  # as they were last read; a request begins by assuming that there are none
+    records: list[DecodedRecord] = []  # as they were last read; a request begins by assuming that there are none
     loaded: LoadedResponse | None = None  # that of one of them
     has_seen_a_record: bool = False
     wait_until: float = 0.0
@@ -50,8 +50,9 @@ class KeyedRequest(msgspec.Struct, gc=False, kw_only=True):
 
     @property
     def ref(self) -> Ref:
-        return Ref(self.namespace, self.facts.key, self.facts.search.id)
+        return Ref(self.namespace, self.facts.key_digest, self.facts.search.record_id)
 
     def decide(self) -> Decision:
-        self.progress.can_wait = not self.sink.client.gone and monotonic() < self.wait_until
+        self.progress.client_left = self.sink.client.gone
+        self.progress.can_wait = not self.progress.client_left and monotonic() < self.wait_until
         return decide(self.facts, self.progress, self.records, has_fence=self.fences.find)

@@ -18,9 +18,9 @@ from gateway.aio.spool import Spool
 from gateway.aio.tasks import Tasks, wake
 from gateway.core.errors import messages
 from gateway.core.life import Change, Outcome, change_for
-from gateway.core.records import REMOVE, Claim, Ref, Response, Update
+from gateway.core.records import REMOVE, Claim, Ref, StoredResponse, Update
 from gateway.core.rules import Rules
-from gateway.engine.storage import Storage
+from gateway.engine.metered_store import MeteredStore
 from gateway.store.contract import StoreUnavailable, Unreadable
 from gateway.store.encoding import decode_meta
 from gateway.telemetry.log import event
@@ -60,14 +60,14 @@ class Lease(msgspec.Struct, eq=False):
 
 
 class Leases:
-    def __init__(self, storage: Storage, duration: float, on_finished: Callable[[Ref], None]) -> None:
+    def __init__(self, storage: MeteredStore, duration: float, on_finished: Callable[[Ref], None]) -> None:
         self.duration = duration
-        self.renewed: dict[Lease, None] = {}
+        self.to_renew: dict[Lease, None] = {}
         self._storage = storage
         self._store = storage.store
         self._on_finished = on_finished
         self._renewals, self._writes, self._retries = Tasks(), Tasks(), Tasks()
-        self.retries = self._retries.running  # of writes that have failed
+        self.pending_writes = self._retries.running  # those that have failed, and are being tried again
         self._turns: dict[Hashable, deque[asyncio.Future[None]]] = {}  # by the part of the store that they wait for
         self._renewals.keep(self._keep_renewing)
 
@@ -112,7 +112,7 @@ class Leases:
         if await self._storage.run("renew", self._update(lease, Update(Change.RENEW))):
             lease.until = max(lease.until, asked_at + self.duration)
             return True
-        self.renewed.pop(lease, None)
+        self.to_renew.pop(lease, None)
         return False
 
     async def _keep_renewing(self) -> None:
@@ -120,13 +120,13 @@ class Leases:
         while True:
             await asyncio.sleep(self.duration / 8)
             due = monotonic() + self.duration * 2 / 3
-            for lease in self.renewed:
+            for lease in self.to_renew:
                 if lease.until < due and (not lease.renewal or lease.renewal.done()):
                     lease.renewal = self._renewals.spawn(self._renew_in_background(lease))
 
     async def _renew_in_background(self, lease: Lease) -> None:
         with contextlib.suppress(StoreUnavailable):
-            if lease in self.renewed:
+            if lease in self.to_renew:
                 await self._renew(lease)
 
     # The last write
@@ -140,9 +140,9 @@ class Leases:
             assert recording
             write = self._completion(lease, recording)
         elif change is Change.RELEASE:
-            write = partial(self._update, lease, REMOVE if outcome is Outcome.ACTED else claim.release)
+            write = partial(self._update, lease, REMOVE if outcome is Outcome.ACTED else claim.release_update)
         else:
-            await self._abandon(lease, recording.status if recording and outcome is Outcome.IN_DOUBT else 0)
+            await self._abandon(lease, recording.status if recording and outcome is Outcome.AMBIGUOUS_RESPONSE else 0)
             return
         started = monotonic()
         try:
@@ -166,7 +166,9 @@ class Leases:
     def withdraw(self, claim: Claim) -> None:
         """For a claim that got no answer, and may have been applied or still land."""
         change = change_for(Outcome.NOT_SENT, takeover=bool(claim.takes_over), generated=False)
-        write = partial(self._store.withdraw, claim, claim.release if change is Change.RELEASE else Update(change))
+        write = partial(
+            self._store.withdraw, claim, claim.release_update if change is Change.RELEASE else Update(change)
+        )
         self._retries.spawn(self._keep_trying(claim, Change.RELEASE, write, None))
 
     def _update(self, lease: Lease, update: Update) -> Awaitable[bool]:
@@ -174,7 +176,7 @@ class Leases:
 
     async def _abandon(self, lease: Lease, status: int) -> None:
         """Needs no retry: a lease that nobody renews ends as unknown."""
-        self.renewed.pop(lease, None)
+        self.to_renew.pop(lease, None)
         if lease.renewal:  # if that landed later, it would undo this
             await asyncio.wait([lease.renewal])
         with contextlib.suppress(StoreUnavailable):
@@ -184,7 +186,7 @@ class Leases:
     def _completion(self, lease: Lease, recording: Recording) -> Write:
         status, lines, body = recording.status, recording.lines, recording.body
         if body is None or body.file is None:
-            return partial(self._complete, lease, Response(status, lines, bytes(body.data) if body else None))
+            return partial(self._complete, lease, StoredResponse(status, lines, bytes(body.data) if body else None))
         storage = self._storage
         give_up = monotonic() + lease.rules.give_up_after
         first = True
@@ -196,15 +198,17 @@ class Leases:
                 raise StoreUnavailable("the store is failing")  # don't queue with a client waiting
             try:
                 async with storage.large:
-                    return await self._complete(lease, Response(status, lines, await body.read()))
+                    return await self._complete(lease, StoredResponse(status, lines, await body.read()))
+            except Unreadable:
+                raise
             except (StoreUnavailable, OSError) as error:
                 if give_up < monotonic() and lease.holds():  # the store takes renewals, but never this
-                    return await self._complete(lease, Response(status, b"", None))
+                    return await self._complete(lease, StoredResponse(status, b"", None))
                 raise StoreUnavailable(str(error)) from None
 
         return write_large
 
-    def _complete(self, lease: Lease, response: Response) -> Awaitable[bool]:
+    def _complete(self, lease: Lease, response: StoredResponse) -> Awaitable[bool]:
         claim = lease.claim
         payload = self._storage.sealer.seal(response, claim.ref, claim.fingerprint)
         self._storage.count_toward_quota(claim, len(payload))
@@ -215,11 +219,11 @@ class Leases:
         let_go_at = monotonic() + _RENEWED_LONGER + (lease.rules.give_up_after if lease else 0)
         try:
             if lease:
-                self.renewed[lease] = None
+                self.to_renew[lease] = None
             while bugs < _TRIES_AFTER_A_BUG:
                 await (asyncio.sleep(pause) if pause < longest else self._turn(claim, longest))
                 if lease and monotonic() > let_go_at:
-                    self.renewed.pop(lease, None)
+                    self.to_renew.pop(lease, None)
                 try:
                     owned = await self._storage.run(change, write())
                 except Unreadable:
@@ -236,7 +240,7 @@ class Leases:
                 return
         finally:
             if lease:
-                self.renewed.pop(lease, None)
+                self.to_renew.pop(lease, None)
 
     def _turn(self, claim: Claim, pause: float) -> asyncio.Future[None]:
         """While a part of the store keeps failing, one write in each pause tries for all of that part's."""

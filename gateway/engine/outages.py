@@ -16,7 +16,7 @@ from gateway.telemetry.trace import Trace
 _AT_ONCE = 0.1
 
 
-class HeldRequests:
+class OutageQueue:
     def __init__(self, most: int) -> None:
         """`most` leaves room for replays, and for other upstreams."""
         self._most = most

@@ -7,9 +7,9 @@ from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core.errors import messages
 from gateway.core.http import cors
 from gateway.core.http.headers import from_lines, no_content, to_lines, without
-from gateway.core.records import SETTLED_BY, Record, Ref, Response, Stored
+from gateway.core.records import SETTLED_BY, DecodedRecord, Record, Ref, StoredResponse
 from gateway.engine.keyed import KeyedRequest, LoadedResponse
-from gateway.engine.storage import Storage
+from gateway.engine.metered_store import MeteredStore
 from gateway.store.contract import StoreUnavailable, Unreadable
 from gateway.telemetry.trace import Trace
 
@@ -18,16 +18,16 @@ _EXPOSED = to_lines([cors.EXPOSE_REPLAYED])
 
 
 class Replays:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: MeteredStore) -> None:
         self._storage = storage
-        self._loaded: WeakValueDictionary[tuple[Ref, float], LoadedResponse] = WeakValueDictionary()
+        self._loaded: WeakValueDictionary[tuple[Ref, bytes], LoadedResponse] = WeakValueDictionary()
 
-    async def send(self, keyed: KeyedRequest, stored: Stored) -> None:
+    async def send(self, keyed: KeyedRequest, stored: DecodedRecord) -> None:
         """The only place where a stored response goes out."""
         request, rules, sink, response = keyed.facts.request, keyed.facts.rules, keyed.sink, stored.response
         assert response
         if response.body is None:  # a webhook's sender needs only the status
-            response = Response(response.status or 200, to_lines(no_content(response.status)), b"")
+            response = StoredResponse(response.status or 200, to_lines(no_content(response.status)), b"")
         lines, lower = response.lines, response.lines.lower()
         if settled_by := SETTLED_BY.get(stored.record.token):
             lines += b"Oncegate-Settled: %b\r\n" % settled_by.encode()
@@ -56,9 +56,9 @@ class Replays:
         await sink.write(b"")
         keyed.trace.waited += monotonic() - started
 
-    async def load(self, keyed: KeyedRequest, stored: Stored) -> None:
+    async def load(self, keyed: KeyedRequest, stored: DecodedRecord) -> None:
         """Gives `stored` the response that its read did not bring along."""
-        name = stored.record.ref, stored.record.since
+        name = stored.record.ref, stored.record.revision
         loaded = self._loaded.setdefault(name, LoadedResponse())
         async with loaded.lock:
             if loaded.failure:
@@ -72,7 +72,7 @@ class Replays:
                 raise
         stored.response, keyed.loaded = loaded.response, loaded
 
-    async def _load(self, seen: Record, trace: Trace) -> tuple[Response, memoryview | None]:
+    async def _load(self, seen: Record, trace: Trace) -> tuple[StoredResponse, memoryview | None]:
         storage = self._storage
         async with storage.large:
             record = await storage.run("load", storage.store.load(seen.ref), trace)
@@ -88,6 +88,6 @@ class Replays:
             body = Spool()
             try:
                 await body.append(response.body)
-                return Response(response.status, response.lines, b""), body.view()
+                return StoredResponse(response.status, response.lines, b""), body.view()
             except OSError:
                 raise messages.overloaded("has no disk space for a large response") from None

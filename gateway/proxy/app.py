@@ -105,7 +105,7 @@ class Proxy:
                         sink.reword = None
             elif step is KEYLESS and rules.mode == "observe":
                 trace.reason = NO_KEY
-            await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run(self._engine.held)
+            await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run(self._engine.outage_queue)
         except Problem as problem:
             sink.rules = sink.rules or self.routes.rules[-1]
             await sink.refuse(problem.detached())

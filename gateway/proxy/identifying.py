@@ -7,7 +7,7 @@ from gateway.core.callers.rule import Caller
 from gateway.core.errors import messages
 from gateway.core.facts import Facts, facts_of
 from gateway.core.http.request import Request
-from gateway.core.identity.older.formats import OlderFacts, joined_key, older_facts
+from gateway.core.identity.older.formats import OlderFacts, format_1_key, older_facts
 from gateway.core.identity.older.routes import route_of
 from gateway.core.problems import Problem
 from gateway.engine.keyed import KeyedRequest
@@ -36,7 +36,7 @@ class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
         request, route, upload = self.request, self.route, self.upload
         rules, body = route.rules, upload.spool
         # Where the head has the key, a caller who will be refused uploads nothing.
-        caller = await route.callers.identify(request) if step.key and route.callers else None
+        caller = await route.callers.identify(request) if step.key_parts and route.callers else None
         if not upload.complete or body.size > rules.max_request_size:
             try:
                 await self.read_body()
@@ -45,9 +45,9 @@ class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
                     return None
                 raise
         if body.file or b"content-encoding" in request.fields:
-            admission = await self.body_worker.run(admit_body, rules, request, upload, key=step.key)
+            admission = await self.body_worker.run(admit_body, rules, request, upload, key_parts=step.key_parts)
         else:
-            admission = admit_body(rules, request, bytes(body.data), key=step.key)
+            admission = admit_body(rules, request, bytes(body.data), key_parts=step.key_parts)
         if isinstance(admission, Refuse):
             raise admission.problem
         if not isinstance(admission, Protect):
@@ -65,7 +65,7 @@ class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
             fences=route.fences,
             lookup_server=route.lookup_server,
             older_facts=self._older_facts,
-            joined_key=joined_key(rules.identity.key, request, admission.identity.key),
+            format_1_key=format_1_key(rules.identity.key, request, admission.identity.key),
             sink=self.sink,
             trace=self.trace,
         )

@@ -49,7 +49,7 @@ class Observation:
     async def run(self, step: Refuse | ReadBody) -> None:
         refused = step.problem.code if isinstance(step, Refuse) else await self._refusal_of_its_body()
         if refused or isinstance(step, Refuse):
-            await self.forwarding.run(self._engine.held)
+            await self.forwarding.run(self._engine.outage_queue)
             self._incoming.trace.outcome, self._incoming.trace.reason = "would_reject", refused
             return
         # The rehearsal runs beside the request, so that neither a slow store nor a wait holds it up.
@@ -57,7 +57,7 @@ class Observation:
         self.forwarding.exchange.keep_up_to = MAX_JUDGED
         try:
             try:
-                await self.forwarding.run(self._engine.held, observed=True)
+                await self.forwarding.run(self._engine.outage_queue, observed=True)
             except ClientLeft:
                 pass
             except Problem as problem:
@@ -89,7 +89,7 @@ class Observation:
         except Problem as problem:
             problem.detached()
             if not self.outcome:
-                first = keyed.decide().about if keyed and problem.code == "outcome_unknown" else None
+                first = keyed.decide().record if keyed and problem.code == "outcome_unknown" else None
                 return "would_reject", problem.code, first.record.status if first else 0
         except (NoStore, StoreUnavailable):
             return "passed", NOT_JUDGED, 0
@@ -97,7 +97,7 @@ class Observation:
             return "passed", None, 0
         if not self.outcome:
             return "would_replay", None, trace.status
-        unknown = self.outcome in (Outcome.IN_DOUBT, Outcome.UNKNOWN)
+        unknown = self.outcome in (Outcome.AMBIGUOUS_RESPONSE, Outcome.NO_RESPONSE)
         return "would_execute", WOULD_BE_UNKNOWN if unknown and not incoming.route.rules.retry_unknown else None, 0
 
     def report(self, outcome: str, reason: str | None, first_status: int) -> None:

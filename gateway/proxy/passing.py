@@ -14,7 +14,7 @@ from gateway.core.http.request import Request
 from gateway.core.http.selectors import METHOD_OVERRIDES
 from gateway.core.problems import Problem
 from gateway.core.routing.matching import preflighted_method
-from gateway.engine.outages import HeldRequests
+from gateway.engine.outages import OutageQueue
 from gateway.engine.sink import ResponseSink, stream
 from gateway.http.client.exchange import Exchange, Framing, ResponseCut, signs_in
 from gateway.proxy.route_table import Route
@@ -56,7 +56,7 @@ class Forwarding:
             headers, self._allow = cors.split_preflight(headers, rules.identity.key.headers)
         return replace(request, headers=headers)
 
-    async def run(self, held: HeldRequests, *, observed: bool = False) -> None:
+    async def run(self, outage_queue: OutageQueue, *, observed: bool = False) -> None:
         """If it is `observed`, the exchange goes on when the client leaves, and the caller has to end it."""
         if self._request.method in ("OPTIONS", "TRACE") and forwards_left(self._request) == 0:
             self._trace.outcome = "passed"  # to its last stop. We don't echo a TRACE, which would show credentials.
@@ -70,7 +70,7 @@ class Forwarding:
                 sink.client.on_leave = exchange.abort_if_sent
             upstream, self._sent_at = self._route.upstream, monotonic()
             if upstream.outage.since or await upstream.send(exchange, rules.timeout) is not Delivery.ANSWERED:
-                await self._hold_or_resend(held, observed=observed)
+                await self._hold_or_resend(outage_queue, observed=observed)
                 exchange = self.exchange
             self._trace.outcome = "passed"
             if exchange.signs_in:  # a challenge before the body's end would close the client's connection
@@ -103,7 +103,7 @@ class Forwarding:
             if not observed:
                 self.exchange.abort()
 
-    async def _hold_or_resend(self, held: HeldRequests, *, observed: bool) -> None:
+    async def _hold_or_resend(self, outage_queue: OutageQueue, *, observed: bool) -> None:
         """Until a response has begun. With no record to protect it, only a harmless read is ever sent again."""
         upstream, rules, client = self._route.upstream, self._route.rules, self._sink.client
         first, held_since, may_resend = self.exchange, 0.0, not observed and self._is_harmless_read
@@ -124,7 +124,7 @@ class Forwarding:
                     upstream.outage.begin(self._sent_at, exchange.failure)
                 held_since = held_since or monotonic()
                 outage, seconds = upstream.outage, rules.reconnect_for
-                if not await held.wait(outage, client, self._trace, since=held_since, seconds=seconds):
+                if not await outage_queue.wait(outage, client, self._trace, since=held_since, seconds=seconds):
                     raise ClientLeft
             client.on_leave = None if observed else self.exchange.abort_if_sent
             self._sent_at = monotonic()

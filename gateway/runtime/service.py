@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gateway.config.schema import Settings
 from gateway.engine.engine import Engine
-from gateway.engine.storage import Storage
+from gateway.engine.metered_store import MeteredStore
 from gateway.proxy.app import Proxy
 from gateway.proxy.body_worker import BodyWorker
 from gateway.proxy.route_table import RouteTable
@@ -29,7 +29,7 @@ class Service:
         self._spans = _spans()
         self._reporter = Reporter(log, self._metrics, self._spans.export if self._spans else None)
         self.store = make_store(settings.store)
-        storage = Storage(self.store, Sealer(settings.store.encryption_keys), self._metrics)
+        storage = MeteredStore(self.store, Sealer(settings.store.encryption_keys), self._metrics)
         places = capacity(settings.limits).requests
         self.engine = Engine(storage, settings, self._metrics, max_in_flight=places)
         self.proxy = Proxy(
@@ -54,10 +54,10 @@ class Service:
         snapshot.add(self._metrics)
         snapshot.in_flight = self.proxy.in_flight
         snapshot.waiting = self.engine.duplicates.count
-        snapshot.holding = len(self.engine.held)
+        snapshot.holding = len(self.engine.outage_queue)
         snapshot.examining = self._body_worker.count
-        snapshot.pending_writes = len(self.engine.leases.retries)
-        snapshot.store_refusal = self.engine.records.refusal
+        snapshot.pending_writes = len(self.engine.leases.pending_writes)
+        snapshot.store_refusal = self.engine.claimer.refusal
         snapshot.observing = {rules.route for rules in self.proxy.routes.rules if rules.mode == "observe"}
         for upstream in self.proxy.routes.upstreams:
             for group in upstream.groups:

@@ -7,11 +7,11 @@ from time import monotonic
 from gateway.aio.tasks import Tasks
 from gateway.config.schema import Settings
 from gateway.core.settling import LookupRule
+from gateway.engine.metered_store import MeteredStore
 from gateway.engine.settling.asking import SLOW
 from gateway.engine.settling.background import BackgroundSettler, Round
-from gateway.engine.settling.marks import Marks
+from gateway.engine.settling.marks import RouteMarks
 from gateway.engine.settling.settler import Settler
-from gateway.engine.storage import Storage
 from gateway.proxy.route_table import RouteTable
 from gateway.store.contract import Store, StoreUnavailable
 from gateway.store.encoding import Sealer
@@ -29,8 +29,10 @@ class Settling:
     def __init__(self, store: Store, settings: Settings, health: Health) -> None:
         self.metrics = Metrics()
         self._health = health
-        self._marks = Marks(store, settings.store.namespace)
-        settler = Settler(Storage(store, Sealer(settings.store.encryption_keys), Metrics()), self._marks, self.metrics)
+        self._marks = RouteMarks(store, settings.store.namespace)
+        settler = Settler(
+            MeteredStore(store, Sealer(settings.store.encryption_keys), Metrics()), self._marks, self.metrics
+        )
         self._background = BackgroundSettler(store, settler, settings.store.namespace)
         self._routes: RouteTable | None = None
         self.reload(settings)

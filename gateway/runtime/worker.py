@@ -69,7 +69,7 @@ class Worker:
         self._server.stop_accepting()
         await asyncio.sleep(0.01)  # connections that were accepted just now
         state.closing = True
-        self._service.engine.held.stop()
+        self._service.engine.outage_queue.stop()
         for connection in list(state.connections):
             connection.shutdown()
         writes = self._service.engine.leases

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 # Seconds that closing waits for a store that may be frozen.
 CLOSING = 0.5
-AGAIN = object()  # the result of a call that must wait for a lock
 
 
 class StoreCall(msgspec.Struct, Generic[T], eq=False):
@@ -76,18 +75,6 @@ class Batcher(ABC, Generic[T]):
     def _take(self) -> list[StoreCall[T]]:
         batch, self._queue = [call for call in self._queue if not call.future.done()], []
         return batch
-
-    def _answer(self, results: Iterable[tuple[StoreCall[T], Any]]) -> list[StoreCall[T]]:
-        """Returns the calls whose result is AGAIN, which go back to the front of the queue."""
-        again = []
-        for call, result in results:
-            if result is AGAIN:
-                call.sent_at = None
-                again.append(call)
-            else:
-                call.answer(result)
-        self._queue[:0] = again
-        return again
 
     def _forget_answered(self) -> None:
         unanswered = self._unanswered

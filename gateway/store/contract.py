@@ -76,8 +76,8 @@ GRANTED = ClaimResult(granted=True)
 def unreadable_record(ref: Ref) -> Record:
     """Stands for one that is damaged or of a newer format. `overrule` can remove it."""
     return Record(
-        ref=ref, version=0, state=State.UNKNOWN, fingerprint=b"", group=b"", token=b"", created=0, since=0, status=0,
-        meta=b"",
+        ref=ref, version=0, state=State.UNKNOWN, fingerprint=b"", id_scheme=b"", token=b"", created=0, since=0,
+        status=0, meta=b"",
     )  # fmt: skip
 
 
@@ -118,7 +118,7 @@ class Store(ABC):
     def read(self, ref: Ref, searches: tuple[Search, ...]) -> Awaitable[list[Record]]:
         """The living records of `ref`'s key that the searches find, and some of its older formats if it has any.
 
-        A released record is found only by its id, or as its key's first. No search walks its own group.
+        A released record is found only by its id, or as its key's first. No search walks its own id scheme.
         """
 
     @abstractmethod

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from zstandard import ZstdError
 
 from gateway.core.http.headers import Headers, to_lines
-from gateway.core.records import Meta, Record, Ref, Response, encode
+from gateway.core.records import Meta, Record, Ref, StoredResponse, encode
 from gateway.store.compression import compressed, decompress
 from gateway.store.contract import INLINE, Unreadable
 
@@ -42,7 +42,7 @@ class Sealer:
         self._keys = {sha256(b"oncegate key id" + key).digest()[:_KEY_ID]: key for key in keys}
         self._first = next(iter(self._keys), None)
 
-    def seal(self, response: Response, ref: Ref, fingerprint: bytes) -> bytes:
+    def seal(self, response: StoredResponse, ref: Ref, fingerprint: bytes) -> bytes:
         data, flags = encode(response), 0
         if smaller := compressed(data):
             data, flags = smaller, _COMPRESSED | (_LARGE if len(data) > INLINE else 0)
@@ -52,7 +52,7 @@ class Sealer:
         sealed = _cipher(self._keys[self._first], salt).encrypt(_NONCE, data, _binding(ref, fingerprint))
         return b"".join(((flags | _SEALED).to_bytes(), self._first, salt, sealed))
 
-    def open(self, record: Record) -> Response:
+    def open(self, record: Record) -> StoredResponse:
         payload = record.payload
         if not payload or (flags := payload[0]) > _SEALED | _COMPRESSED | _LARGE:
             raise Unreadable("a response is in an unknown encoding")
@@ -67,7 +67,9 @@ class Sealer:
                     _NONCE, memoryview(data)[_KEY_ID + _SALT :], _binding(record.ref, record.fingerprint)
                 )
             status, lines, body = _decode_response(decompress(data) if flags & _COMPRESSED else data)
-            return Response(status, lines if isinstance(lines, bytes) else to_lines(lines), body)  # format 1 has pairs
+            return StoredResponse(
+                status, lines if isinstance(lines, bytes) else to_lines(lines), body
+            )  # format 1 has pairs
         except (InvalidTag, msgspec.DecodeError, ZstdError):
             raise Unreadable("a stored response is damaged, or belongs to another record") from None
 

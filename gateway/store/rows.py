@@ -3,7 +3,7 @@
 Each of them reads the rows that an operation needs, lets `KeyRows` carry it out in memory, and writes what has changed.
 
 Nearly every key has one record, in its *first slot*. Once it has two, each is in the slot named by its id, and the
-first holds a marker that outlives them. A gateway of 0.3.0 always reads that slot, so it refuses such a key.
+first holds a placeholder that outlives them. A gateway of 0.3.0 always reads that slot, so it refuses such a key.
 """
 
 from abc import abstractmethod
@@ -15,14 +15,14 @@ from msgspec.structs import replace
 
 from gateway.aio.tasks import gather_all
 from gateway.core.life import COMPLETED, LAPSED, RELEASED, RUNNING, UNFINISHED, Change, State, has_just_lapsed, state_of
-from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_GROUP, Claim, Record, Ref, Search, Update
+from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_ID_SCHEME, Claim, Record, Ref, Search, Update
 from gateway.store.contract import GRANTED, INLINE, WITHDRAWN_FOR, ClaimResult, Store, Unreadable, unreadable_record
 
 FIRST = b""
 # The phases of rows that are no records. A withdrawn claim's has that claim's token as its slot.
-WITHDRAWN, MARKER = 4, 6
-# A marker is given this much more time than it needs, so that it is seldom written.
-_MARKER_SLACK = 86_400_000
+WITHDRAWN, PLACEHOLDER = 4, 6
+# A placeholder is given this much more time than it needs, so that it is seldom written.
+_PLACEHOLDER_SLACK = 86_400_000
 
 
 class Row(msgspec.Struct, gc=False):
@@ -32,14 +32,14 @@ class Row(msgspec.Struct, gc=False):
     phase: int
     id: bytes = b""
     fingerprint: bytes = b""
-    group: bytes = b""  # its column is called `rule`
+    id_scheme: bytes = b""  # its column is called `rule`
     token: bytes = b""
     created: int = 0
     deadline: int = 0
     lease: int = 0
     unknown_ttl: int = 0
     expires: int | None = None  # a running record never does
-    status: int = 0  # a marker's is 1 while its key may have records of older formats
+    status: int = 0  # a placeholder's is 1 while its key may have records of older formats
     meta: bytes = b""
     payload: bytes | None = None  # only where it has been asked for
 
@@ -54,29 +54,31 @@ class Row(msgspec.Struct, gc=False):
         ref = Ref(namespace, self.key, self.id)
         if not self.readable:
             return unreadable_record(ref)
+        state = state_of(self.phase, self.deadline, now)
+        since = self.created if state is State.IN_FLIGHT else self.deadline
         return Record(
             ref=ref,
             version=self.version,
-            state=state_of(self.phase, self.deadline, now),
+            state=state,
             fingerprint=self.fingerprint,
-            group=self.group,
+            id_scheme=self.id_scheme,
             token=self.token,
             created=self.created,
-            since=self.deadline,
+            since=since,
             status=self.status,
             meta=self.meta,
             payload=self.payload,
             expires=self.expires,
-            age=now - self.deadline,
+            age=now - since,
             grace=max(self.deadline - now, 0) if self.phase == LAPSED else 0,
         )
 
     def is_found_by(self, search: Search) -> bool:
-        if self.id == search.id:
+        if self.id == search.record_id:
             return True
-        in_its_group = self.group == search.group != NO_GROUP
+        in_its_id_scheme = self.id_scheme == search.id_scheme != NO_ID_SCHEME
         on_its_endpoint = self.fingerprint[:ENDPOINT_SIZE] == search.fingerprint[:ENDPOINT_SIZE]
-        return on_its_endpoint and not in_its_group and (self.phase != RELEASED or self.slot == FIRST)
+        return on_its_endpoint and not in_its_id_scheme and (self.phase != RELEASED or self.slot == FIRST)
 
 
 class KeyRows:
@@ -94,13 +96,13 @@ class KeyRows:
         return bool(self.written or self.gone)
 
     def read(self, searches: tuple[Search, ...]) -> list[Record]:
-        rows = [self._seen(self._rows[slot]) for slot in sorted(self._rows) if self._rows[slot].id]
+        rows = [self._lapse_if_due(self._rows[slot]) for slot in sorted(self._rows) if self._rows[slot].id]
         found = (row for row in rows if row.version < FORMAT or any(map(row.is_found_by, searches)))
         return [row.record(self._namespace, self._now) for row in found]
 
     def claim(self, claim: Claim) -> ClaimResult:
         found = self.read(claim.searches)
-        if claim.token in self._rows or [one.revision for one in found] != [one.revision for one in claim.seen]:
+        if claim.token in self._rows or [one.revision for one in found] != [one.revision for one in claim.expected]:
             return ClaimResult(False, found)
         for record in claim.replaces:
             if row := self._with_id(record.ref.id):
@@ -108,12 +110,12 @@ class KeyRows:
         now, unknown = self._now, claim.takes_over
         created, status = (int(unknown.created), unknown.status) if unknown else (now, 0)
         row = Row(
-            claim.ref.key, FIRST, FORMAT, RUNNING, claim.ref.id, claim.fingerprint, claim.group, claim.token, created,
-            now + claim.lease, claim.lease, claim.unknown_ttl, None, status, claim.meta,
+            claim.ref.key, FIRST, FORMAT, RUNNING, claim.ref.id, claim.fingerprint, claim.id_scheme, claim.token,
+            created, now + claim.lease, claim.lease, claim.unknown_ttl, None, status, claim.meta,
         )  # fmt: skip
         if first := self._rows.get(FIRST):
             row.slot = row.id
-            if first.phase != MARKER:
+            if first.phase != PLACEHOLDER:
                 self._move_aside(first)
             has_older = any(record.version < FORMAT for record in found)
             if self._rows[FIRST].status != has_older:
@@ -123,7 +125,7 @@ class KeyRows:
 
     def update(self, ref: Ref, token: bytes, update: Update) -> bool:
         row = self._with_id(ref.id)
-        if row is None or self._seen(row).token != token:
+        if row is None or self._lapse_if_due(row).token != token:
             return False
         if row.phase not in UNFINISHED:
             return update.change is Change.COMPLETE  # the answer to its first try was lost
@@ -147,12 +149,12 @@ class KeyRows:
 
     def load(self, ref: Ref) -> Record | None:
         row = self._with_id(ref.id)
-        return self._seen(row).record(self._namespace, self._now) if row else None
+        return self._lapse_if_due(row).record(self._namespace, self._now) if row else None
 
     def _with_id(self, record_id: bytes) -> Row | None:
         return next((row for row in self._rows.values() if row.id == record_id), None)
 
-    def _seen(self, row: Row) -> Row:
+    def _lapse_if_due(self, row: Row) -> Row:
         if not row.readable:
             raise Unreadable(f"a record has format {row.version}; this Oncegate reads up to {FORMAT}")
         if row.has_just_lapsed(self._now):
@@ -190,18 +192,18 @@ class KeyRows:
         self._rows[first.slot] = first
         if self.written.pop(FIRST, None):
             self.written[first.slot] = first
-        self._write(Row(first.key, FIRST, FORMAT, MARKER, expires=self._now))
-        self._keep_marker_for(first)
+        self._write(Row(first.key, FIRST, FORMAT, PLACEHOLDER, expires=self._now))
+        self._keep_placeholder_for(first)
 
     def _write(self, row: Row) -> None:
         self._rows[row.slot] = self.written[row.slot] = row
         if row.id:
-            self._keep_marker_for(row)
+            self._keep_placeholder_for(row)
 
-    def _keep_marker_for(self, row: Row) -> None:
-        marker, needed = self._rows.get(FIRST), row.expires or row.deadline + row.lease + row.unknown_ttl
-        if marker and marker.phase == MARKER and (marker.expires or 0) < needed:
-            self._write(replace(marker, expires=needed + _MARKER_SLACK))
+    def _keep_placeholder_for(self, row: Row) -> None:
+        placeholder, needed = self._rows.get(FIRST), row.expires or row.deadline + row.lease + row.unknown_ttl
+        if placeholder and placeholder.phase == PLACEHOLDER and (placeholder.expires or 0) < needed:
+            self._write(replace(placeholder, expires=needed + _PLACEHOLDER_SLACK))
 
     def _delete(self, slot: bytes) -> None:
         del self._rows[slot]

@@ -15,9 +15,9 @@ from gateway.core.http.request import Head, Peer, parse_request
 from gateway.core.problems import Problem
 from gateway.engine.engine import Engine
 from gateway.engine.keyed import KeyedRequest
+from gateway.engine.metered_store import MeteredStore
 from gateway.engine.settling.asking import Fences
 from gateway.engine.sink import ResponseSink
-from gateway.engine.storage import Storage
 from gateway.http.client.pool import Address, Pool
 from gateway.http.client.upstream import Upstream
 from gateway.store.encoding import Sealer
@@ -79,7 +79,7 @@ class Rig:
         settings = Settings(upstream="http://scripted", store=store, defaults=rules)
         self.rules = plans(settings)[-1].rules
         self.store = make_store(settings.store)
-        self.engine = Engine(Storage(self.store, Sealer(), Metrics()), settings, Metrics(), max_in_flight=100)
+        self.engine = Engine(MeteredStore(self.store, Sealer(), Metrics()), settings, Metrics(), max_in_flight=100)
         self.api = ScriptedPool()
         self.upstream = Upstream(settings.upstream)
         self.upstream.send = self.api.send

@@ -1,17 +1,21 @@
 """The engine through every outcome of core/life.py, and each kind of duplicate."""
 
 import asyncio
+import os
 import time
 from collections import Counter
 
 import pytest
 import uvloop
+from msgspec.structs import replace
 
+from gateway.admin.records import update_to_erase
 from gateway.core import life
 from gateway.core.digest import key_digest
 from gateway.core.life import Change, Outcome, State
 from gateway.core.records import REMOVE, Update
-from gateway.store.contract import StoreUnavailable
+from gateway.store.contract import ClaimResult, StoreUnavailable, Unreadable
+from gateway.store.encoding import Sealer
 from tests.engine.rig import CLOSE, KEY, REFUSE, Rig, response, told, until
 
 
@@ -26,19 +30,19 @@ EXCHANGES = {
     "429, cut": ({}, [response(429, length=9), CLOSE], Outcome.NOT_ACTED, "cut"),
     "201": ({}, [response(201)], Outcome.ACTED, 201),
     "500": ({}, [response(500)], Outcome.ACTED, 500),
-    "502": ({}, [response(502)], Outcome.IN_DOUBT, 502),
+    "502": ({}, [response(502)], Outcome.AMBIGUOUS_RESPONSE, 502),
     "large": ({}, [response(200, b"x" * 500_000)], Outcome.ACTED, 200),
-    "closed": ({}, [CLOSE], Outcome.UNKNOWN, "outcome_unknown"),
-    "not HTTP": ({}, [b"SSH-2.0\r\n"], Outcome.UNKNOWN, "outcome_unknown"),
-    "201, cut": ({}, [response(201, length=9), CLOSE], Outcome.UNKNOWN, "cut"),
+    "closed": ({}, [CLOSE], Outcome.NO_RESPONSE, "outcome_unknown"),
+    "not HTTP": ({}, [b"SSH-2.0\r\n"], Outcome.NO_RESPONSE, "outcome_unknown"),
+    "201, cut": ({}, [response(201, length=9), CLOSE], Outcome.NO_RESPONSE, "cut"),
 }
 # Stated again, so that a change to the table has to be made twice.
 LEAVES = {
     Outcome.NOT_SENT: None,
     Outcome.NOT_ACTED: None,
     Outcome.ACTED: "completed",
-    Outcome.IN_DOUBT: "unknown",
-    Outcome.UNKNOWN: "unknown",
+    Outcome.AMBIGUOUS_RESPONSE: "unknown",
+    Outcome.NO_RESPONSE: "unknown",
 }
 
 
@@ -140,11 +144,11 @@ def test_an_owner_whose_lease_ran_out_sends_only_if_the_key_is_still_its_own(tmp
             async def stall():
                 if released:  # by an operator, who saw it unknown
                     (record,) = await rig.records()
-                    lease = next(iter(rig.engine.leases.renewed))
-                    rig.engine.leases.renewed.pop(lease)
+                    lease = next(iter(rig.engine.leases.to_renew))
+                    rig.engine.leases.to_renew.pop(lease)
                     await rig.store.update(record.ref, record.token, Update(Change.ABANDON))
                     assert await rig.store.overrule(await rig.store.load(record.ref), REMOVE)
-                rig.engine.leases.renewed.clear()
+                rig.engine.leases.to_renew.clear()
                 time.sleep(0.5)  # noqa: ASYNC251 - the whole process stands still, as a frozen one does
 
             rig.api.will(response(200), before=[stall])
@@ -216,7 +220,43 @@ def test_writes_for_a_server_that_stays_down_do_not_hold_up_anothers(tmp_path):
             await until(lambda: tries["back"] >= 4)  # from then on it takes turns
             down.remove("back")
             before = tries["lost"]
-            await until(lambda: len(rig.engine.leases.retries) == 40)
+            await until(lambda: len(rig.engine.leases.pending_writes) == 40)
             assert tries["lost"] - before < 10
+
+    uvloop.run(run())
+
+
+def test_a_response_that_is_being_replayed_is_not_shared_once_it_has_been_erased(tmp_path):
+    async def run():
+        async with Rig(tmp_path) as rig:
+            rig.api.will(response(201, os.urandom(300_000)))
+            await rig.post()
+            load, slow_clients = rig.engine._replays.load, []
+            rig.engine._replays.load = lambda keyed, stored: (slow_clients.append(keyed), load(keyed, stored))[1]
+            assert await rig.post() == 201
+            (record,) = await rig.records()
+            assert await rig.store.overrule(record, update_to_erase(record, Sealer()))
+            read = rig.store.claim
+
+            async def without_payloads(claim):  # as a store may
+                return ClaimResult(False, [replace(one, payload=None) for one in (await read(claim)).records])
+
+            rig.store.claim = without_payloads
+            assert await rig.post() == "response_not_stored"
+
+    uvloop.run(run())
+
+
+def test_a_large_response_whose_record_is_unreadable_is_not_retried_for_ever(tmp_path):
+    async def run():
+        async with Rig(tmp_path) as rig:
+
+            async def unreadable(*_):
+                raise Unreadable("damaged")
+
+            rig.store.update = unreadable
+            rig.api.will(response(201, bytes(300_000)))
+            assert await rig.post() == 201
+            await until(lambda: rig.engine.leases.idle)
 
     uvloop.run(run())

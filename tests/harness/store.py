@@ -8,7 +8,7 @@ import uuid
 from gateway.config.schema import StoreSettings
 from gateway.core.digest import digest, key_digest
 from gateway.core.life import Change
-from gateway.core.records import FORMAT, NO_GROUP, REMOVE, Claim, Ref, Search, Update
+from gateway.core.records import FORMAT, NO_ID_SCHEME, REMOVE, Claim, Ref, Search, Update
 from gateway.store.opening import make_store
 
 RENEW, ABANDON = Update(Change.RENEW), Update(Change.ABANDON)
@@ -74,12 +74,14 @@ class Driver:
     def records(self, key="k"):
         return self.find(self.namespace, key_digest(key))
 
-    def new(self, key="k", caller="ann", endpoint="/pay", group=None, **options):
-        search = Search(FORMAT, digest(key, caller), digest(endpoint), digest(group)[:8] if group else NO_GROUP)
+    def new(self, key="k", caller="ann", endpoint="/pay", id_scheme=None, **options):
+        search = Search(
+            FORMAT, digest(key, caller), digest(endpoint), digest(id_scheme)[:8] if id_scheme else NO_ID_SCHEME
+        )
         return Claim(
-            ref=Ref(self.namespace, key_digest(key), search.id),
+            ref=Ref(self.namespace, key_digest(key), search.record_id),
             fingerprint=search.fingerprint,
-            group=search.group,
+            id_scheme=search.id_scheme,
             searches=(search,),
             meta=f"{key} by {caller}".encode(),
             **{"token": os.urandom(12), "lease": 60_000, "unknown_ttl": 600_000, **options},

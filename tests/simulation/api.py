@@ -47,7 +47,7 @@ class Wire:
     def __init__(self, loop, exchange):
         self.loop, self._exchange = loop, exchange
         self.alarm = Alarm(lambda: wake(exchange.waiter))
-        exchange.wire, exchange.delivery, exchange.quiet_since = self, Delivery.UNKNOWN, loop.now
+        exchange.wire, exchange.delivery, exchange.quiet_since = self, Delivery.MAYBE_SENT, loop.now
 
     def resume(self):
         pass
@@ -58,12 +58,12 @@ class Wire:
             self.alarm.close()
             wake(self._exchange.waiter)
 
-    def respond(self, status, body="", *, for_us=None, rest=0):
+    def respond(self, status, body="", *, gateway_headers=None, rest=0):
         """All but its last `rest` bytes."""
         exchange = self._exchange
         if exchange.wire is self:
             exchange.status, exchange.delivery, exchange.length = status, Delivery.ANSWERED, len(body)
-            exchange.lines, exchange.for_us = b"Content-Length: %d\r\n" % len(body), for_us or {}
+            exchange.lines, exchange.gateway_headers = b"Content-Length: %d\r\n" % len(body), gateway_headers or {}
             self.write(body[: len(body) - rest], last=not rest)
 
     def write(self, text, last):
@@ -151,7 +151,7 @@ class Api:
         if execution.attempt in self._rows:
             execution.running = False
             self._world.note(f"{execution.id} is shut out")
-            wire.respond(409, for_us={b"oncegate-outcome": b"unknown"})
+            wire.respond(409, gateway_headers={b"oncegate-outcome": b"unknown"})
             return
         self._open[execution.attempt] = []
         self._loop.later(seconds, self._end, wire, execution, plan)
@@ -170,11 +170,11 @@ class Api:
         if plan.startswith("dies"):
             wire.fail()
         elif plan in ("is cut", "streams"):
-            wire.respond(201, execution.body, for_us=echo, rest=2)
+            wire.respond(201, execution.body, gateway_headers=echo, rest=2)
             self._loop.later(0.01, wire.fail if plan == "is cut" else lambda: wire.write(execution.body[-2:], True))
         elif plan != "is silent":
             status = 429 if plan == "declines" else 500 if plan.startswith("fails") else 201
-            wire.respond(status, execution.body, for_us=echo)
+            wire.respond(status, execution.body, gateway_headers=echo)
 
     def _settle(self, wire, attempt):
         if attempt in self._open:

@@ -10,7 +10,7 @@ from gateway.core import decide, facts
 from gateway.core.records import Record
 from gateway.engine import keyed
 from gateway.engine.attempt import Attempt
-from gateway.engine.settling.marks import Marks
+from gateway.engine.settling.marks import RouteMarks
 from gateway.proxy.passing import Forwarding
 from tests.harness.gateway import environment
 from tests.simulation.checks import report, violations
@@ -39,7 +39,7 @@ def first_seed_that_breaks(promise):
 
 def test_it_finds_a_resend_on_a_missing_record(monkeypatch):
     def trusting(request, progress, found, **options):
-        if progress.last_attempt is decide.LastAttempt.IN_DOUBT and not found:
+        if progress.last_attempt is decide.LastAttempt.MAY_HAVE_ACTED and not found:
             progress.last_attempt = decide.LastAttempt.NOT_ACTED
         return decide.decide(request, progress, found, **options)
 
@@ -72,7 +72,7 @@ def test_it_finds_an_engine_that_ignores_a_fences_mark(monkeypatch):
     async def never_marked(*_):
         return False
 
-    monkeypatch.setattr(Marks, "has", never_marked)
+    monkeypatch.setattr(RouteMarks, "has", never_marked)
     assert first_seed_that_breaks("a marked fence releases nothing") is not None
 
 
@@ -82,7 +82,7 @@ def test_it_finds_a_decision_that_rests_on_the_wrong_one_of_several_records(monk
     assert first_seed_that_breaks("a retry gets its own record") is not None
 
 
-def test_it_finds_a_group_that_outlasts_a_change_of_config(monkeypatch):
+def test_it_finds_an_id_scheme_that_outlasts_a_change_of_config(monkeypatch):
     search = facts.Search
     monkeypatch.setattr(facts, "Search", lambda *parts: search(*parts[:3], b"1" * 8 if any(parts[3]) else parts[3]))
     assert first_seed_that_breaks("at most once") is not None

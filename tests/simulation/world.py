@@ -23,12 +23,12 @@ from gateway.core.problems import Problem
 from gateway.core.settling import FenceRule, given
 from gateway.engine.engine import Engine, NoStore
 from gateway.engine.keyed import KeyedRequest
+from gateway.engine.metered_store import MeteredStore
 from gateway.engine.settling.asking import Fences
 from gateway.engine.settling.background import BackgroundSettler
-from gateway.engine.settling.marks import Marks
+from gateway.engine.settling.marks import RouteMarks
 from gateway.engine.settling.settler import Settler, update_to_settle
 from gateway.engine.sink import ResponseSink
-from gateway.engine.storage import Storage
 from gateway.http.client.exchange import NOBODY
 from gateway.proxy.passing import Forwarding
 from gateway.proxy.route_table import Route
@@ -111,14 +111,14 @@ class Gateway:
     def _start(self):
         NODE.set(self)
         world = self.world
-        storage = Storage(Link(world), Sealer(), METRICS)
+        storage = MeteredStore(Link(world), Sealer(), METRICS)
         self.engine = Engine(storage, world.settings, METRICS, max_in_flight=100)
         self.upstream = world.api.seen_from_here()
         self.fences = Fences()
         for rules in world.rules.values():
             if isinstance(rules.settle, FenceRule):
                 self.fences.add(rules.settle, rules, server=world.api, prefix="")
-        settler = Settler(storage, Marks(storage.store, "oncegate"), METRICS)
+        settler = Settler(storage, RouteMarks(storage.store, "oncegate"), METRICS)
         self._background = BackgroundSettler(storage.store, settler, "oncegate")
         Tasks().keep(self._settle_in_background)
 
@@ -153,7 +153,7 @@ class Gateway:
         try:
             if isinstance(admitted, Pass):
                 way, upload = Route(rules, self.upstream, None, self.fences, None, []), Upload(request, client, None)
-                await Forwarding(request, way, upload=upload, sink=sink, trace=trace).run(self.engine.held)
+                await Forwarding(request, way, upload=upload, sink=sink, trace=trace).run(self.engine.outage_queue)
                 return
             keyed = KeyedRequest(
                 facts=facts_of(request, rules, admitted.identity, rules.caller.identify(request)),
@@ -289,7 +289,7 @@ class World(logging.Handler):
         for gateway in self.gateways:
             if gateway.dead or gateway.running or gateway.thaws_at > self.loop.now:
                 yield "no lease is left", f"{gateway} is still at work"
-            elif gateway.engine.leases.renewed or not gateway.engine.leases.idle:
+            elif gateway.engine.leases.to_renew or not gateway.engine.leases.idle:
                 yield "no lease is left", f"{gateway} still has a lease or a write"
             elif gateway.upstream.outage.since:
                 yield "every outage ends", f"{gateway} still takes the API for down"

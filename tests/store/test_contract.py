@@ -32,10 +32,13 @@ def test_one_of_many_claims_wins(db):
     assert found == [[]] + [[State.IN_FLIGHT]] * 39 and sum(result.granted for result in results) == 1
 
 
-@pytest.mark.parametrize(("group", "winners"), [(None, 1), ("tenants", 40)])
-def test_callers_that_race_for_a_shared_key(db, group, winners):
+@pytest.mark.parametrize(("id_scheme", "winners"), [(None, 1), ("tenants", 40)])
+def test_callers_that_race_for_a_shared_key(db, id_scheme, winners):
     claimed(db, caller="first", endpoint="/other")
-    assert sum(result.granted for result in db.claim_all([db.new(caller=n, group=group) for n in range(40)])) == winners
+    assert (
+        sum(result.granted for result in db.claim_all([db.new(caller=n, id_scheme=id_scheme) for n in range(40)]))
+        == winners
+    )
     assert len(db.records()) == winners + 1
 
 
@@ -116,13 +119,13 @@ def test_a_record_is_found_on_its_endpoint_after_the_keys_first_has_expired(db):
     assert states(db, caller="eve", endpoint="/b") == states(db, caller="bob") == [State.COMPLETED]
 
 
-def test_a_group_shares_a_key_and_is_never_read_whole(db):
-    claims = [db.new(caller=caller, group="tenants") for caller in range(100)]
+def test_a_id_scheme_shares_a_key_and_is_never_read_whole(db):
+    claims = [db.new(caller=caller, id_scheme="tenants") for caller in range(100)]
     assert all(result.granted for result in db.claim_all(claims))
     for caller, claim in enumerate(claims):
         db.complete(claim, 201, b"%d" % caller, DAY)
-    assert [record.payload for record in db.claim(db.new(caller=57, group="tenants")).records] == [b"57"]
-    assert len(states(db, group="another")) == len(states(db)) == MOST_READ + 1
+    assert [record.payload for record in db.claim(db.new(caller=57, id_scheme="tenants")).records] == [b"57"]
+    assert len(states(db, id_scheme="another")) == len(states(db)) == MOST_READ + 1
     assert len(db.records()) == len(db.scan()) == 100
 
 

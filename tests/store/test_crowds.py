@@ -18,15 +18,15 @@ def fill(db, claims):
 
 def run_and_replay(db, key):
     for caller in ("new", "newer", "newest"):
-        claim = db.new(key, caller, group="tenants")
+        claim = db.new(key, caller, id_scheme="tenants")
         assert db.claim(claim).granted and db.complete(claim, 201, b"paid", DAY)
-        assert len(db.claim(db.new(key, caller, group="tenants")).records) == 1
+        assert len(db.claim(db.new(key, caller, id_scheme="tenants")).records) == 1
 
 
 def test_redis_runs_no_more_commands_for_a_crowded_key(open_store, own_redis):
     db, commands = open_store(own_redis.url), []
     for crowd in (10, 10_000):
-        fill(db, [db.new(str(crowd), caller, group="tenants") for caller in range(crowd)])
+        fill(db, [db.new(str(crowd), caller, id_scheme="tenants") for caller in range(crowd)])
         own_redis("CONFIG", "RESETSTAT")
         run_and_replay(db, str(crowd))
         commands.append(sum(stats["calls"] for stats in own_redis("INFO", "commandstats").values()))
@@ -53,7 +53,7 @@ def test_postgres_reads_no_more_rows_for_a_crowded_key(shared_postgres, analysed
     costs = []
     for crowd in (10, 10_000):
         url = shared_postgres.new_database()
-        rows_read(url, lambda db: fill(db, [db.new("k", caller, group="tenants") for caller in range(2)]))
+        rows_read(url, lambda db: fill(db, [db.new("k", caller, id_scheme="tenants") for caller in range(2)]))
         shared_postgres(_CROWD, crowd - 2, url=url)
         shared_postgres("VACUUM ANALYZE oncegate_records" if analysed else "VACUUM oncegate_records", url=url)
         before = rows_read(url, lambda db: None)

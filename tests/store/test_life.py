@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from gateway.core.life import Change, State
-from gateway.core.records import NO_GROUP, NO_TOKEN, Claim, Update
+from gateway.core.records import NO_ID_SCHEME, NO_TOKEN, Claim, Update
 
 DAY = 86_400_000
 FAR = 4_000_000_000_000
@@ -77,7 +77,7 @@ def must_and_may_find(model, claim):
     near = {
         own_id
         for own_id, one in model.items()
-        if one.claim.fingerprint == claim.fingerprint and not one.claim.group == claim.group != NO_GROUP
+        if one.claim.fingerprint == claim.fingerprint and not one.claim.id_scheme == claim.id_scheme != NO_ID_SCHEME
     }
     own = {claim.ref.id} & model.keys()
     return own | {own_id for own_id in near if model[own_id].state is not State.RELEASED}, own | near
@@ -89,18 +89,20 @@ def test_a_random_walk_agrees_with_the_model(db, seed):
     for _ in range(250):
         action = rng.choice(["read", "read", "claim", "claim", "claim", *UPDATES])
         if action == "read" or not planned:
-            claim = db.new(caller=rng.randrange(5), endpoint=rng.randrange(2), group=rng.choice([None, "a", "a", "b"]))
+            claim = db.new(
+                caller=rng.randrange(5), endpoint=rng.randrange(2), id_scheme=rng.choice([None, "a", "a", "b"])
+            )
             seen = db.read(claim)
             must, may = must_and_may_find(model, claim)
             assert must <= {record.ref.id for record in seen} <= may
             assert all(record.state is model[record.ref.id].state for record in seen)
             replaces = [record for record in seen if record.ref == claim.ref or rng.random() < 0.3]
-            planned.append(replace(claim, seen=seen, replaces=replaces))
+            planned.append(replace(claim, expected=seen, replaces=replaces))
         elif action == "claim":  # on what was read a few steps ago
             claim = planned.pop(rng.randrange(len(planned)))
             now = [record.revision for record in db.read(claim)]
             result = db.claim(claim)
-            assert result.granted == (now == [record.revision for record in claim.seen])
+            assert result.granted == (now == [record.revision for record in claim.expected])
             if result.granted:
                 model = {name: one for name, one in model.items() if name not in [r.ref.id for r in claim.replaces]}
                 model[claim.ref.id] = Modelled(claim, State.IN_FLIGHT)

@@ -23,7 +23,7 @@ def test_no_plan_walks_the_table(shared_postgres, statistics):
         shared_postgres("VACUUM ANALYZE oncegate_records", url=url)
 
     def work(key):
-        claims = [db.new(key, f"caller {n}", group="stable") for n in range(12)]
+        claims = [db.new(key, f"caller {n}", id_scheme="stable") for n in range(12)]
         assert all(db.claim(claim).granted for claim in claims)
         assert db.renew(claims[0]) and db.complete(claims[0], 201, b"paid", 600_000) and db.release(claims[1])
         assert db.complete(claims[2], 201, b"paid", 600_000) and len(db.records(key)) == 11

@@ -25,10 +25,10 @@ def test_round_trips(kind, first, shared_postgres, start, stack, open_store, tmp
     db = open_store(server.url.replace(str(server.port), str(relay.port)))
 
     def turns(key, caller="ann"):
-        claim, before = db.new(key, caller, group="tenants"), relay.turns
+        claim, before = db.new(key, caller, id_scheme="tenants"), relay.turns
         assert db.claim(claim).granted and db.complete(claim, 201, b"paid", 60_000)
         between = relay.turns
-        assert db.claim(db.new(key, caller, group="tenants")).records[0].payload == b"paid"
+        assert db.claim(db.new(key, caller, id_scheme="tenants")).records[0].payload == b"paid"
         return between - before, relay.turns - between
 
     for caller in ("ann", "bob"):

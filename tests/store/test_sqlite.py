@@ -38,14 +38,14 @@ def steps(monkeypatch):
 def test_a_keys_cost_does_not_grow_with_the_other_records(steps, open_store, tmp_path, crowd):
     db = open_store(f"sqlite:///{tmp_path}/oncegate.db")
     same_key = crowd == "callers of the same key"
-    others = [db.new(key="k" if same_key else str(n), caller=n, group="tenants") for n in range(10_000)]
+    others = [db.new(key="k" if same_key else str(n), caller=n, id_scheme="tenants") for n in range(10_000)]
     db.claim_all(others)
     if crowd == "unknown":
         db.change_all(others, ABANDON)
     elif crowd == "completed":
         db.change_all(others, completion(201, b"", DAY))
 
-    ours, released = db.new(group="tenants"), db.new(caller="bob", group="tenants")
+    ours, released = db.new(id_scheme="tenants"), db.new(caller="bob", id_scheme="tenants")
     for operation, *arguments in [
         ("claim", ours), ("read", ours), ("renew", ours), ("abandon", ours), ("complete", ours, 201, b"", DAY),
         ("claim", ours), ("load", ours.ref), ("claim", released), ("release", released), ("withdraw", released, REMOVE),

@@ -29,7 +29,7 @@ def parse(*pieces, method=b"GET", framing="length", parser=None):
     body = b"".join(exchange.chunks)
     assert exchange.buffered == exchange.received == len(body)
     assert (exchange.delivery is Delivery.ANSWERED) == bool(exchange.status)
-    fields = {name: getattr(exchange, name) for name in ("status", "lines", "for_us", "length", "done")}
+    fields = {name: getattr(exchange, name) for name in ("status", "lines", "gateway_headers", "length", "done")}
     if not malformed:
         parser.feed_eof(exchange)
     return SimpleNamespace(
@@ -44,7 +44,7 @@ def test_headers_are_sorted_into_the_clients_ours_and_the_connections():
         b"ONCEGATE-outcome: not-acted\r\nContent-Length: 2\r\nx-a: caf\xe9\r\n\r\nhi"
     )
     assert result.lines == b"X-A: 1\r\nContent-Length: 2\r\nx-a: caf\xe9\r\n"
-    assert result.for_us == {b"oncegate-outcome": b"acted, not-acted"}
+    assert result.gateway_headers == {b"oncegate-outcome": b"acted, not-acted"}
     assert (result.status, result.length, result.body, result.done, result.keep_alive) == (200, 2, b"hi", True, 2)
 
 
@@ -126,7 +126,7 @@ def test_only_a_body_with_no_framing_ends_with_the_connection():
 def test_interim_responses_lose_the_headers_that_are_not_the_clients():
     hints = b"HTTP/1.1 103 X\r\nLink: </a>\r\nContent-Length: 5\r\nOncegate-Outcome: acted\r\nTE: x\r\n\r\n"
     result = parse(b"HTTP/1.1 100 Continue\r\n\r\n" + hints + OK + EMPTY)
-    assert (result.interim, result.for_us, result.done) == ([(103, [(b"Link", b"</a>")])], {}, True)
+    assert (result.interim, result.gateway_headers, result.done) == ([(103, [(b"Link", b"</a>")])], {}, True)
 
 
 def test_all_that_follows_a_101_is_the_tunnels():

@@ -130,7 +130,7 @@ def test_a_peek_reads_as_much_as_it_asks_for(upstream):
 def test_a_request_that_has_been_sent_is_never_written_again(upstream):
     async def check():
         pool, exchange = Pool(Address("127.0.0.1", upstream.port)), Exchange(b"POST /?drop HTTP/1.1\r\n\r\n", b"")
-        assert await pool.send(exchange, 5) is Delivery.UNKNOWN
+        assert await pool.send(exchange, 5) is Delivery.MAYBE_SENT
         with pytest.raises(AssertionError, match="twice"):
             await pool.send(exchange, 5)
         exchange.abort()

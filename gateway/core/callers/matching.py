@@ -13,7 +13,7 @@ from gateway.core.http.request import Request
 # These keep a record small. Past them, all further fields must be equal together.
 _MAX_FIELDS, _MAX_LABEL = 64, 80
 _THE_REST = b"H(further fields)"
-# Stands in a list of fields for all that `sender_digest` reads.
+# Stands in a list of fields for all that `guest_digest` reads.
 SENDER = FieldName("client", b"address-or-user-agent")
 
 
@@ -34,7 +34,7 @@ def field_digests(fields: dict[bytes, bytes], salt: bytes, *, identities_first: 
     return digests
 
 
-def sender_digest(request: Request, salt: bytes) -> bytes:
+def guest_digest(request: Request, salt: bytes) -> bytes:
     """What tells two guests apart. It can only get a request refused, so it trusts any peer's X-Forwarded-For."""
     sent = [request.fields.get(name, ()) for name in (b"x-forwarded-for", b"x-real-ip", b"user-agent")]
     return _salted(salt, msgspec.msgpack.encode((request.peer.address, request.untrusted_addresses, sent)))

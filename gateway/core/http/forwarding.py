@@ -17,7 +17,7 @@ class Delivery(Enum):
     """Only the HTTP client sets it, and everything else rests on it."""
 
     NOT_SENT = auto()  # no byte of it has left this process
-    UNKNOWN = auto()  # it may have reached the upstream
+    MAYBE_SENT = auto()  # it may have reached the upstream
     ANSWERED = auto()  # the head of a response has come
 
 

@@ -68,10 +68,12 @@ class Comparison(msgspec.Struct, frozen=True, gc=False):
     caller: CallerMatch
 
 
-def identify(rule: IdentityRule, request: Request, body: Body, *, key: list[str] | None = None) -> Identity | None:
-    """None if the request has no key. `key` is its parts, where the head alone gave them."""
+def identify(
+    rule: IdentityRule, request: Request, body: Body, *, key_parts: list[str] | None = None
+) -> Identity | None:
+    """None if the request has no key. `key_parts` is given where the head alone has them."""
     content = Content(request, body)
-    parts = key or rule.key.find(request, content)
+    parts = key_parts or rule.key.find(request, content)
     if parts is None:
         return _generated(rule, request, content) if rule.key.generates else None
     identity = Identity(":".join(parts), parts, b"", from_content="" in parts)

@@ -20,9 +20,9 @@ from gateway.core.records import Meta
 from gateway.core.rules import Rules
 from gateway.core.settling import (
     FenceRule,
-    Given,
     LookupRule,
     NotActed,
+    SuppliedResponse,
     read_ends_of_fence_answer,
     read_fence_answer,
     read_lookup_answer,
@@ -154,11 +154,11 @@ class Fence:
         rule = dataclasses.replace(self.rule, token=token)
         return Fence(rule, self.rules, server=self._server, prefix=self._prefix, pacer=self.pacer)
 
-    async def ask(self, attempt: str, meta: Meta) -> Given | NotActed:
+    async def ask(self, attempt: str, meta: Meta) -> SuppliedResponse | NotActed:
         async with self.pacer.place(attempt):
             return await self.ask_now(attempt, meta)
 
-    async def ask_now(self, attempt: str, meta: Meta) -> Given | NotActed:
+    async def ask_now(self, attempt: str, meta: Meta) -> SuppliedResponse | NotActed:
         """It takes no place, and its failure pauses nothing."""
         try:
             answer = await self._ask(attempt, meta)
@@ -168,7 +168,7 @@ class Fence:
         self.pacer.failure = None
         return answer
 
-    async def _ask(self, attempt: str, meta: Meta) -> Given | NotActed:
+    async def _ask(self, attempt: str, meta: Meta) -> SuppliedResponse | NotActed:
         sent = meta.fenced
         assert sent
         question = {
@@ -237,7 +237,7 @@ class Fences:
         return own if own and (own.rule.named or not sent.upstream) else None
 
 
-async def look_up(retry: Facts, rule: LookupRule, server: Upstream) -> Given | NotActed:
+async def look_up(retry: Facts, rule: LookupRule, server: Upstream) -> SuppliedResponse | NotActed:
     """With the client's own credentials."""
     request, rules, identity = retry.request, retry.rules, retry.identity
     assert identity.lookup

@@ -21,7 +21,7 @@ from gateway.store.contract import Store, StoreUnavailable, Unreadable
 from gateway.store.encoding import decode_meta
 
 # The longest pause before a key is tried again, in seconds.
-_LONGEST = {Settlement.LATER: 10.0, Settlement.REFUSED: 300.0, Settlement.NEEDS_A_PERSON: 10.0}
+_LONGEST = {Settlement.LATER: 10.0, Settlement.FENCE_REJECTED: 300.0, Settlement.NEEDS_A_PERSON: 10.0}
 # About 250 bytes each. A key that is forgotten is only tried sooner.
 _MAX_REMEMBERED = 50_000
 

@@ -9,8 +9,8 @@ from time import monotonic
 from gateway.aio.tasks import Tasks
 from gateway.core.digest import digest, key_digest
 from gateway.core.life import Change
-from gateway.core.records import FORMAT, NO_GROUP, REMOVE, Claim, Meta, Record, Ref, Search, Update, encode
-from gateway.core.settling import Given
+from gateway.core.records import FORMAT, NO_ID_SCHEME, REMOVE, Claim, Meta, Record, Ref, Search, Update, encode
+from gateway.core.settling import SuppliedResponse
 from gateway.engine.settling.asking import MAX_AT_ONCE, Fence, Fences, Unanswered
 from gateway.store.contract import Store, StoreUnavailable
 from gateway.store.encoding import decode_meta
@@ -26,7 +26,7 @@ _RETRY_EVERY = 1.0
 _AUDIT_EVERY = 1.0
 
 
-class Marks:
+class RouteMarks:
     def __init__(self, store: Store, namespace: str) -> None:
         self._store = store
         self._namespace = f"{namespace}~marks"  # no configured namespace can have this name
@@ -62,13 +62,13 @@ class Marks:
 
     async def _write(self, route: str, meta: Meta) -> None:
         ref, token = self._ref(route), digest(route, meta.request_id)[:12]  # the same if this starts again
-        searches = (Search(FORMAT, ref.id, ref.id, NO_GROUP),)
+        searches = (Search(FORMAT, ref.id, ref.id, NO_ID_SCHEME),)
         while True:
             with contextlib.suppress(StoreUnavailable):
                 seen = await self._store.read(ref, searches)
                 claim = Claim(
-                    ref=ref, fingerprint=ref.id, group=NO_GROUP, token=token, lease=1000, unknown_ttl=_FOR_GOOD,
-                    meta=encode(meta), searches=searches, seen=seen,
+                    ref=ref, fingerprint=ref.id, id_scheme=NO_ID_SCHEME, token=token, lease=1000, unknown_ttl=_FOR_GOOD,
+                    meta=encode(meta), searches=searches, expected=seen,
                 )  # fmt: skip
                 if any(record.ref == ref for record in seen) or (await self._store.claim(claim)).granted:
                     await self._store.update(ref, token, Update(Change.COMPLETE, ttl=_FOR_GOOD))
@@ -86,7 +86,7 @@ class Marks:
 class Audit:
     """Asks a fence about attempts that are known to have acted: each route's first, and then about one a second."""
 
-    def __init__(self, marks: Marks, metrics: Metrics, *, workers: int) -> None:
+    def __init__(self, marks: RouteMarks, metrics: Metrics, *, workers: int) -> None:
         self._marks = marks
         self._metrics = metrics
         self._every = _AUDIT_EVERY * workers
@@ -106,12 +106,12 @@ class Audit:
     async def _ask(self, fence: Fence, attempt: str, meta: Meta) -> None:
         try:
             try:
-                acted = isinstance(await fence.ask_now(attempt, meta), Given)
+                acted = isinstance(await fence.ask_now(attempt, meta), SuppliedResponse)
             except Unanswered as error:
                 if error.status:
                     raise
                 # A server whose commit has failed after its response closes the connection that we have just reused.
-                acted = isinstance(await fence.ask_now(attempt, meta), Given)
+                acted = isinstance(await fence.ask_now(attempt, meta), SuppliedResponse)
         except Unanswered as error:
             self._metrics.audits["error"] += 1
             message = f"The fence did not answer an audit, and may not settle keys either: {error}"

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from gateway.core.facts import Facts
 from gateway.core.http.headers import no_content, to_lines
 from gateway.core.life import Change
-from gateway.core.records import TOKEN_OF, Meta, Record, Response, Update, released
+from gateway.core.records import TOKEN_OF, Meta, Record, StoredResponse, Update, release_update
 from gateway.core.rules import Rules
-from gateway.core.settling import Given, LookupRule, NotActed
+from gateway.core.settling import LookupRule, NotActed, SuppliedResponse
+from gateway.engine.metered_store import MeteredStore
 from gateway.engine.settling.asking import Fence, Paused, Unanswered, look_up
-from gateway.engine.settling.marks import Marks
-from gateway.engine.storage import Storage
+from gateway.engine.settling.marks import RouteMarks
 from gateway.http.client.upstream import Upstream
 from gateway.store.contract import Result, result_of
 from gateway.store.encoding import Sealer, decode_meta
@@ -24,7 +24,7 @@ from gateway.telemetry.metrics import Metrics
 class Settlement(Enum):
     DONE = auto()  # the record has been settled, by us or by another
     LATER = auto()
-    REFUSED = auto()  # the fence is up, and doesn't answer for it
+    FENCE_REJECTED = auto()  # the fence is up, and doesn't answer for it
     NEEDS_A_PERSON = auto()
 
 
@@ -45,18 +45,18 @@ class Answer(NamedTuple):
     not_acted: bytes = b""  # the token of an attempt that is proven not to have acted
 
 
-def update_to_settle(record: Record, response: Given | None, *, by: str, sealer: Sealer) -> Update:
+def update_to_settle(record: Record, response: SuppliedResponse | None, *, by: str, sealer: Sealer) -> Update:
     """With no `response` it is released. Either way it lives at least as long as it would have."""
     meta = decode_meta(record.meta)
     if response is None:
-        return released(record, meta, by=by, at=int(time.time() * 1000))
-    stored = Response(response.status, to_lines(response.headers), response.body)
+        return release_update(record, meta, by=by, at=int(time.time() * 1000))
+    stored = StoredResponse(response.status, to_lines(response.headers), response.body)
     payload = sealer.seal(stored, record.ref, record.fingerprint)
     return Update(Change.COMPLETE, response.status, payload, meta.ttl, int(record.expires or 0), TOKEN_OF[by])
 
 
 class Settler:
-    def __init__(self, storage: Storage, marks: Marks, metrics: Metrics) -> None:
+    def __init__(self, storage: MeteredStore, marks: RouteMarks, metrics: Metrics) -> None:
         self._storage = storage
         self._marks = marks
         self._metrics = metrics
@@ -69,8 +69,8 @@ class Settler:
             return Answer(Settlement.LATER)
         except Unanswered as error:
             self._failed("fence", attempt.meta, error)
-            return Answer(Settlement.REFUSED if error.refused else Settlement.LATER)
-        if isinstance(answer, Given):
+            return Answer(Settlement.FENCE_REJECTED if error.refused else Settlement.LATER)
+        if isinstance(answer, SuppliedResponse):
             return await self._apply(attempt, _kept(answer, fence.rules), by="fence")
         if await self._storage.run("load", self._marks.has(attempt.meta.route)):
             return Answer(Settlement.NEEDS_A_PERSON)
@@ -84,20 +84,20 @@ class Settler:
         except Unanswered as error:
             self._failed("lookup", attempt.meta, error)
         else:
-            if isinstance(answer, Given):
+            if isinstance(answer, SuppliedResponse):
                 return await self._apply(attempt, _kept(answer, rules), by="lookup")
             assert answer is NotActed.SO_FAR
             if rule.release_after is not None and attempt.age >= rule.release_after:
                 return await self._apply(attempt, None, by="lookup")
         return Answer(Settlement.LATER if attempt.age < rules.patience else Settlement.NEEDS_A_PERSON)
 
-    async def _apply(self, attempt: UnknownAttempt, response: Given | None, *, by: str) -> Answer:
+    async def _apply(self, attempt: UnknownAttempt, response: SuppliedResponse | None, *, by: str) -> Answer:
         """With no `response` it did not act, and this is the only place where that becomes a proof."""
         storage, record, meta = self._storage, attempt.record, attempt.meta
         if record is None and response:
             return Answer(Settlement.NEEDS_A_PERSON)
         if response and meta.erased:
-            response = Given(response.status, [], None)
+            response = SuppliedResponse(response.status, [], None)
         if record is not None:
             action = "resolve" if response else "release"
             update = update_to_settle(record, response, by=by, sealer=storage.sealer)
@@ -127,8 +127,10 @@ class Settler:
         self._errors.event("settle_error", message, logging.WARNING, key=meta.key, route=meta.route)
 
 
-def _kept(response: Given, rules: Rules) -> Given:
+def _kept(response: SuppliedResponse, rules: Rules) -> SuppliedResponse:
     if rules.status_only:
         status = response.status or 200
-        return Given(status, no_content(status), b"")
-    return Given(response.status, [], None) if len(response.body or b"") > rules.max_response_size else response
+        return SuppliedResponse(status, no_content(status), b"")
+    return (
+        SuppliedResponse(response.status, [], None) if len(response.body or b"") > rules.max_response_size else response
+    )

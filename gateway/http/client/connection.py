@@ -105,7 +105,7 @@ class UpstreamConnection(asyncio.Protocol):
             self.fail("the request was held back")
         else:
             assert exchange.delivery is Delivery.NOT_SENT, "a request must never be sent twice"
-            self._state, exchange.delivery, exchange.quiet_since = "sent", Delivery.UNKNOWN, now
+            self._state, exchange.delivery, exchange.quiet_since = "sent", Delivery.MAYBE_SENT, now
             body, pool = exchange.body, self._pool
             if not pool.unanswered_since or now > pool.asked_at + SILENT_AFTER:
                 pool.unanswered_since = now

@@ -170,8 +170,8 @@ class ResponseParser:
             elif name == b"keep-alive":
                 if hint := _KEEP_ALIVE_TIMEOUT.search(value):
                     self.keep_alive = min(self.keep_alive, int(hint[1]) / 2)
-            elif name not in HOP_BY_HOP and exchange.for_us.setdefault(name, value) != value:
-                exchange.for_us[name] += b", " + value
+            elif name not in HOP_BY_HOP and exchange.gateway_headers.setdefault(name, value) != value:
+                exchange.gateway_headers[name] += b", " + value
         lines = lines[1:]
 
         if options != (b"keep-alive",) and (options or version != b"1.1"):

@@ -35,7 +35,7 @@ class Transport(httpx.AsyncBaseTransport):
             delivery = await self._sender.send(exchange, silence)
             if delivery is Delivery.NOT_SENT:
                 raise httpx.ConnectError(exchange.failure)
-            if delivery is Delivery.UNKNOWN:
+            if delivery is Delivery.MAYBE_SENT:
                 raise httpx.ReadError(exchange.failure or "no response in time")
         except BaseException:
             exchange.abort()

@@ -18,7 +18,7 @@ from msgspec.structs import astuple
 
 from gateway.aio.tasks import Tasks
 from gateway.core.life import Change
-from gateway.core.records import ENDPOINT_SIZE, NO_GROUP, Claim, Ref, Search
+from gateway.core.records import ENDPOINT_SIZE, NO_ID_SCHEME, Claim, Ref, Search
 from gateway.store.batching import Batcher, StoreCall, fail, fail_unexpectedly
 from gateway.store.contract import GRANTED, StoreUnavailable, Unreadable
 from gateway.store.postgres import statements as sql
@@ -123,7 +123,9 @@ class Batches(Batcher[Operation]):
     async def _run_quick(self, db: Connection, batch: _Batch) -> None:
         claims = [call for call in batch if call.op.claim]
         completions = [call.op for call in batch if not call.op.claim]
-        new = {call.op.ref.key: call.op.claim for call in reversed(claims) if call.op.claim and not call.op.claim.seen}
+        new = {
+            call.op.ref.key: call.op.claim for call in reversed(claims) if call.op.claim and not call.op.claim.expected
+        }
         writes = [_complete(completions)] if completions else []
         if claims:
             reading = db.ahead(_read(claims, list(new)))
@@ -195,9 +197,9 @@ def _lock_of(call: Call) -> int:
 
 def _searches_of(operation: Operation) -> tuple[Search, ...]:
     """The last finds only the slot of its own id, unless another does."""
-    if operation.searches and operation.searches[0].id == operation.ref.id:
+    if operation.searches and operation.searches[0].record_id == operation.ref.id:
         return operation.searches
-    return *operation.searches, Search(0, operation.ref.id, bytes(ENDPOINT_SIZE), NO_GROUP)
+    return *operation.searches, Search(0, operation.ref.id, bytes(ENDPOINT_SIZE), NO_ID_SCHEME)
 
 
 def _searches(calls: list[Call]) -> tuple[bytes, bytes]:
@@ -205,7 +207,7 @@ def _searches(calls: list[Call]) -> tuple[bytes, bytes]:
     for operation in (call.op for call in calls):
         for search in _searches_of(operation):
             namespaces.append(operation.ref.namespace)
-            where = operation.ref.key + search.id + search.fingerprint[:ENDPOINT_SIZE] + search.group
+            where = operation.ref.key + search.record_id + search.fingerprint[:ENDPOINT_SIZE] + search.id_scheme
             packed.append(b"%b%c%c%b" % (where, search.version, operation.whole, operation.token))
     return texts(namespaces), blobs(packed)
 
@@ -231,7 +233,7 @@ def _insert(claims: list[Claim]) -> Statement:
     return sql.INSERT, (
         texts([claim.ref.namespace for claim in claims]),
         blobs([claim.ref.key for claim in claims]),
-        blobs([claim.ref.id + claim.fingerprint + claim.group + claim.token + claim.meta for claim in claims]),
+        blobs([claim.ref.id + claim.fingerprint + claim.id_scheme + claim.token + claim.meta for claim in claims]),
         numbers([claim.lease for claim in claims]),
         numbers([claim.unknown_ttl for claim in claims]),
     )

@@ -1,10 +1,10 @@
 """The statements of a batch. Each takes arrays, with an element for each search or row."""
 
 from gateway.core.life import COMPLETED, RELEASED, RUNNING, UNFINISHED
-from gateway.core.records import FORMAT, MOST_READ, NO_GROUP
+from gateway.core.records import FORMAT, MOST_READ, NO_ID_SCHEME
 from gateway.store.contract import INLINE
 from gateway.store.postgres.schema import COLUMNS, LIVING, NOW, TABLE
-from gateway.store.rows import MARKER
+from gateway.store.rows import PLACEHOLDER
 
 SELECTED = ", ".join(COLUMNS)
 # Of the key `k`. A transaction keeps the locks that it may use in a setting, for its later statements.
@@ -13,8 +13,9 @@ _LOCKED = "(SELECT current_setting('oncegate.locked')::int8[])::int8[]"
 
 # `_searches` in batch.py packs these. The version is 0 if only slots are wanted.
 _SEARCHES = """(
-    SELECT place, n, substr(s, 1, 16) k, substr(s, 17, 16) own, substr(s, 33, 8) endpoint, substr(s, 41, 8) its_group,
-        get_byte(s, 48) v, get_byte(s, 49) = 1 whole, nullif(substr(s, 51), '') its_token
+    SELECT place, n, substr(s, 1, 16) k, substr(s, 17, 16) own, substr(s, 33, 8) endpoint,
+        substr(s, 41, 8) its_id_scheme, get_byte(s, 48) v, get_byte(s, 49) = 1 whole,
+        nullif(substr(s, 51), '') its_token
     FROM unnest($1::text[], $2::bytea[]) WITH ORDINALITY packed(n, s, place)) searches"""
 # A stamp changes with each write of its row. It is small enough for a sum of them to fit an int8.
 _OF_KEY = f"""SELECT hashtextextended(xmin::text || ctid::text, 0) >> 10 stamp, {SELECTED},
@@ -22,16 +23,18 @@ _OF_KEY = f"""SELECT hashtextextended(xmin::text || ctid::text, 0) >> 10 stamp, 
     FROM {TABLE} WHERE key = k AND namespace = n"""
 _ON_ENDPOINT = f"""{_OF_KEY} AND slot != '' AND version = v AND substr(fingerprint, 1, 8) = endpoint
     AND phase != {RELEASED} AND {LIVING}"""
-_AFTER_ITS_GROUP = f"CASE its_group WHEN '\\x{NO_GROUP.hex()}' THEN its_group ELSE its_group || '\\x00'::bytea END"
+_AFTER_ITS_ID_SCHEME = (
+    f"CASE its_id_scheme WHEN '\\x{NO_ID_SCHEME.hex()}' THEN its_id_scheme ELSE its_id_scheme || '\\x00'::bytea END"
+)
 _HAS_OTHERS = f"(SELECT true FROM {TABLE} WHERE key = k AND namespace = n AND slot > '' ORDER BY slot LIMIT 1)"
-_HAS_NO_OLDER = f"(SELECT phase = {MARKER} AND status = 0 FROM {TABLE} WHERE (key, namespace, slot) = (k, n, ''))"
+_HAS_NO_OLDER = f"(SELECT phase = {PLACEHOLDER} AND status = 0 FROM {TABLE} WHERE (key, namespace, slot) = (k, n, ''))"
 # The rows that an Operation of store/rows.py needs. `ORDER BY` picks the index.
 _ROWS = f"""LATERAL (
     ({_OF_KEY} AND slot = '') UNION ALL
     SELECT * FROM (
         ({_OF_KEY} AND slot = own) UNION ALL ({_OF_KEY} AND slot = its_token) UNION ALL
-        ({_ON_ENDPOINT} AND rule < its_group ORDER BY rule LIMIT {MOST_READ + 1}) UNION ALL
-        ({_ON_ENDPOINT} AND rule >= {_AFTER_ITS_GROUP} ORDER BY rule LIMIT {MOST_READ + 1}) UNION ALL
+        ({_ON_ENDPOINT} AND rule < its_id_scheme ORDER BY rule LIMIT {MOST_READ + 1}) UNION ALL
+        ({_ON_ENDPOINT} AND rule >= {_AFTER_ITS_ID_SCHEME} ORDER BY rule LIMIT {MOST_READ + 1}) UNION ALL
         ({_OF_KEY} AND slot > '' AND id != '' AND version != {FORMAT} AND {LIVING} AND v = {FORMAT}
             AND {_HAS_NO_OLDER} IS NOT TRUE ORDER BY slot LIMIT 1)
     ) others WHERE {_HAS_OTHERS}) rows"""
@@ -57,7 +60,7 @@ FROM unnest($1::text[], $2::bytea[], $3::bytea[], $4::int8[], $5::int8[]) new(n,
 WHERE {_LOCK} = ANY({_LOCKED}) AND (SELECT true FROM {TABLE} WHERE key = k AND namespace = n LIMIT 1) IS NULL
 RETURNING key || id || token"""
 
-# The usual completion, of a record that is its key's only one, or whose marker outlives it. If the row has changed
+# The usual completion, of a record that is its key's only one, or whose placeholder outlives it. If the row has changed
 # since the statement began, it is left alone. The statement has no join, whose order the planner would have to guess.
 _PLACE = "array_position($3::bytea[], key || id || token || convert_to(namespace, 'UTF8'))"
 COMPLETE = f"""
@@ -65,7 +68,7 @@ UPDATE {TABLE} SET (phase, deadline, expires, status, payload) = (
     SELECT {COMPLETED}, {NOW}, {NOW} + ($5::int8[])[i], ($4::int8[])[i], ($6::bytea[])[i] FROM {_PLACE} i)
 WHERE ctid = ANY(ARRAY(
     SELECT (
-        SELECT CASE WHEN phase != {MARKER} THEN ctid WHEN expires >= {NOW} + ttl THEN (
+        SELECT CASE WHEN phase != {PLACEHOLDER} THEN ctid WHEN expires >= {NOW} + ttl THEN (
             SELECT ctid FROM {TABLE} WHERE (key, namespace, slot) = (k, n, substr(name, 17, 16))) END
         FROM {TABLE} WHERE (key, namespace, slot) = (k, n, ''))
     FROM unnest($1::text[], $2::bytea[], $3::bytea[], $5::int8[]) done(n, k, name, ttl)

@@ -59,7 +59,7 @@ class PostgresStore(RowStore):
         return self._claim_while_stalled(claim) if self._pool.stalled else super().claim(claim)
 
     async def _claim_while_stalled(self, claim: Claim) -> ClaimResult:
-        if not claim.seen and (found := await self.read(claim.ref, claim.searches)):
+        if not claim.expected and (found := await self.read(claim.ref, claim.searches)):
             return ClaimResult(False, found)
         if self._pool.stalled:
             raise StoreUnavailable(self._pool.stalled, maybe_applied=False)

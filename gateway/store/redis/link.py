@@ -11,7 +11,7 @@ from gateway.aio.tasks import Tasks
 from gateway.config.store_url import Login, RedisAddress
 from gateway.store.batching import CLOSING, Batcher, StoreCall, fail, fail_unexpectedly
 from gateway.store.contract import StoreRefused, StoreUnavailable
-from gateway.store.redis.pipeline import Pipeline, RedisCommand, Refusal, pack_command
+from gateway.store.redis.pipeline import ErrorReply, Pipeline, RedisCommand, pack_command
 
 # TCP, TLS, the login and the choice of database each take a round trip, on a link that may be slow.
 _CONNECT_TIMEOUTS = 3
@@ -161,7 +161,7 @@ class Link(Batcher[RedisCommand]):
 
 
 def _refusal(error: Exception, where: str) -> StoreRefused | None:
-    if isinstance(error, AuthenticationError | ResponseError | Refusal):
+    if isinstance(error, AuthenticationError | ResponseError | ErrorReply):
         return StoreRefused(f"Redis at {where} refused the gateway: {error}")
     return error if isinstance(error, StoreRefused) else None
 

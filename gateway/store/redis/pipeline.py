@@ -21,7 +21,7 @@ pack_command = cast(Callable[[tuple[bytes, ...]], bytes], hiredis.pack_command) 
 _PASSING = ("LOADING", "BUSY", "ERR max number of clients")
 
 
-class Refusal(StoreUnavailable):
+class ErrorReply(StoreUnavailable):
     """Redis answered with an error that waiting won't mend."""
 
     def __init__(self, message: str) -> None:
@@ -99,7 +99,7 @@ class Pipeline(asyncio.Protocol):
             while not self.closed and (reply := reader.gets()) is not False:
                 if isinstance(reply, hiredis.ReplyError):
                     text = str(reply)
-                    awaited.popleft().answer(StoreUnavailable(text) if text.startswith(_PASSING) else Refusal(text))
+                    awaited.popleft().answer(StoreUnavailable(text) if text.startswith(_PASSING) else ErrorReply(text))
                 else:
                     self._on_reply(self, awaited.popleft(), reply)
         except (hiredis.ProtocolError, IndexError):

@@ -9,7 +9,7 @@ from gateway.config.store_url import Login, RedisAddress
 from gateway.store.contract import LARGE_TIMEOUTS, StoreRefused, StoreUnavailable
 from gateway.store.redis import fitness
 from gateway.store.redis.link import Link
-from gateway.store.redis.pipeline import Pipeline, Refusal
+from gateway.store.redis.pipeline import ErrorReply, Pipeline
 from gateway.store.redis.replicas import Replicas
 
 # Of a link's timeout. A write may queue behind one WAIT before it has its own.
@@ -70,7 +70,7 @@ class Primary:
             self.durability.min_replicas = 1
         appendfsync = None
         if not self.durability.min_replicas and not fitness.has_replicas(info):
-            with contextlib.suppress(Refusal, ValueError):  # many services keep CONFIG to themselves
+            with contextlib.suppress(ErrorReply, ValueError):  # many services keep CONFIG to themselves
                 _, value = await pipeline.ask(b"CONFIG", b"GET", b"appendfsync")
                 appendfsync = value.decode()
         fitness.check(info, where, self.durability.accepted, appendfsync)

@@ -4,8 +4,8 @@ import struct
 from hashlib import sha1
 from importlib.resources import files
 
-# As in lua/layout.lua: version, phase, id, fingerprint, group, token, created, deadline, unknown_ttl, lease, status,
-# and the size of the description.
+# As in lua/layout.lua: version, phase, id, fingerprint, id scheme, token, created, deadline, unknown_ttl, lease,
+# status, and the size of the description.
 HEADER = struct.Struct(">BB16s16s8s12sdddIHH")
 _HELPERS = ("reading", "writing")
 

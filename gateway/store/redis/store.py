@@ -26,7 +26,7 @@ from gateway.store.contract import (
 from gateway.store.redis import scripts
 from gateway.store.redis.cluster import ClusterTopology
 from gateway.store.redis.fitness import Accepted
-from gateway.store.redis.pipeline import Refusal, pack_command
+from gateway.store.redis.pipeline import ErrorReply, pack_command
 from gateway.store.redis.primary import Durability, Primary
 from gateway.store.redis.scripts import HEADER, Script
 from gateway.store.redis.sentinel import SentinelTopology
@@ -56,21 +56,25 @@ def _first_name(ref: Ref) -> bytes:
 
 
 def _record(ref: Ref, now: float, data: bytes, expires: int | None = None) -> Record:
-    version, phase, own_id, fingerprint, group, token, created, deadline, _, _, status, size = HEADER.unpack_from(data)
+    version, phase, own_id, fingerprint, id_scheme, token, created, deadline, _, _, status, size = HEADER.unpack_from(
+        data
+    )
+    state = state_of(phase, deadline, now)
+    since = created if state is State.IN_FLIGHT else deadline
     return Record(
         ref=Ref(ref.namespace, ref.key, own_id),
         version=version,
-        state=state_of(phase, deadline, now),
+        state=state,
         fingerprint=fingerprint,
-        group=group,
+        id_scheme=id_scheme,
         token=token,
         created=created,
-        since=deadline,
+        since=since,
         status=status,
         meta=data[HEADER.size : HEADER.size + size],
         payload=data[HEADER.size + size :] or None,
         expires=None if phase == RUNNING else expires,
-        age=now - deadline,
+        age=now - since,
         grace=max(deadline - now, 0) if phase == LAPSED else 0,
     )
 
@@ -91,7 +95,7 @@ def _records(ref: Ref, reply: list[Any]) -> list[Record]:
 def _packed(searches: tuple[Search, ...]) -> bytes:
     packed = b""
     for search in searches:
-        packed += b"%c%b%b%b" % (search.version, search.id, search.fingerprint, search.group)
+        packed += b"%c%b%b%b" % (search.version, search.record_id, search.fingerprint, search.id_scheme)
     return packed
 
 
@@ -160,7 +164,7 @@ class RedisStore(Store):
                 if claim and reply == 1 and self._durability.min_replicas:
                     await self._confirm(claim)
                 return _claim_result(ref, reply) if claim else reply
-            except Refusal as refusal:
+            except ErrorReply as refusal:
                 code = refusal.code
                 if code == "NOSCRIPT":
                     command = pack_command((b"EVAL", script.source, b"1", name, *arguments))
@@ -191,19 +195,22 @@ class RedisStore(Store):
         ref, unknown = claim.ref, claim.takes_over
         created, status = (unknown.created, unknown.status) if unknown else (0, 0)
         header = HEADER.pack(
-            FORMAT, RUNNING, ref.id, claim.fingerprint, claim.group, claim.token, created, 0, claim.unknown_ttl,
+            FORMAT, RUNNING, ref.id, claim.fingerprint, claim.id_scheme, claim.token, created, 0, claim.unknown_ttl,
             claim.lease, status, len(claim.meta),
         )  # fmt: skip
         arguments = [_packed(claim.searches), header + claim.meta]
-        if claim.seen:
-            arguments += b"".join(one.revision for one in claim.seen), b"".join(one.ref.id for one in claim.replaces)
+        if claim.expected:
+            arguments += (
+                b"".join(one.revision for one in claim.expected),
+                b"".join(one.ref.id for one in claim.replaces),
+            )
         return self._eval(scripts.CLAIM, ref, *arguments, claim=claim)
 
     async def _claim_if_fit(self, claim: Claim, primary: Primary) -> ClaimResult:
         """A Redis that must take no new key can still give replays."""
         try:
             if refusal := await primary.refusal():
-                if not claim.seen and (found := await self.read(claim.ref, claim.searches)):
+                if not claim.expected and (found := await self.read(claim.ref, claim.searches)):
                     return ClaimResult(False, found)
                 raise StoreUnavailable(refusal)
         except StoreUnavailable as error:
@@ -306,7 +313,7 @@ class RedisStore(Store):
         names = (_bucket(namespace, bucket) + suffix for bucket in buckets for suffix in _UNFINISHED)
         try:
             return bool(await self._topology.primaries[buckets[0]].link.command(b"EXISTS", *names))
-        except Refusal:
+        except ErrorReply:
             return True
 
     async def vitals(self, namespace: str) -> Vitals:

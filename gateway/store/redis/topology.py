@@ -9,7 +9,7 @@ from gateway.aio.tasks import Tasks
 from gateway.config.store_url import RedisAddress, RedisUrl
 from gateway.store.contract import StoreRefused, StoreUnavailable
 from gateway.store.redis.link import Link
-from gateway.store.redis.pipeline import Refusal
+from gateway.store.redis.pipeline import ErrorReply
 from gateway.store.redis.primary import Durability, Primary
 from gateway.store.redis.replicas import Opinion, agreed
 
@@ -116,7 +116,7 @@ class Topology:
         answers, faults = {}, []
         for link, replies in zip(links, await asyncio.gather(*asked), strict=True):
             if fault := next((reply for reply in replies if isinstance(reply, BaseException)), None):
-                faults.append((bool(link.refusal) or isinstance(fault, Refusal), fault))
+                faults.append((bool(link.refusal) or isinstance(fault, ErrorReply), fault))
             else:
                 answers[link.address] = replies
         if answers:

@@ -11,7 +11,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
-from gateway.store.batching import AGAIN, Batcher, StoreCall, fail, fail_unexpectedly
+from gateway.store.batching import Batcher, StoreCall, fail, fail_unexpectedly
 from gateway.store.contract import LARGE_TIMEOUTS, StoreRefused, StoreUnavailable
 from gateway.store.sqlite.schema import is_busy, prepare
 from gateway.store.sqlite.transaction import Transaction, Work
@@ -22,6 +22,7 @@ T = TypeVar("T")
 # Short, so that replays are read between two tries for the write lock.
 _BUSY_TIMEOUT = 0.02
 _MEASURE_EVERY = 1.0
+_AGAIN = object()  # the result of a call that must wait for the lock
 
 
 class Database(Batcher[Work]):
@@ -129,11 +130,17 @@ class Database(Batcher[Work]):
         for call in batch:
             call.sent_at = now
         results = await self._in_thread(self._transact, [call.op for call in batch])
-        again = self._answer(zip(batch, results, strict=True))
+        again = []
+        for call, result in zip(batch, results, strict=True):
+            if result is _AGAIN:
+                call.sent_at = None
+                again.append(call)
+            else:
+                call.answer(result)
         self._locked = bool(again)
         # A call that ran out in the thread would have to be withdrawn, so one that is nearly out is not tried again.
         last_try = monotonic() + 5 * _BUSY_TIMEOUT
-        self._queue[: len(again)] = [call for call in again if call.deadline > last_try]
+        self._queue[:0] = [call for call in again if call.deadline > last_try]
 
     def _why_late(self) -> str:
         return "the database is locked" if self._locked else super()._why_late()
@@ -145,14 +152,14 @@ class Database(Batcher[Work]):
             return [StoreUnavailable(reason, maybe_applied=False) for _ in ops]
         self._measure(db)
         with self._writer.turn(_BUSY_TIMEOUT) as ours:
-            return self._write_or_read(db, ops) if ours else self._read(db, ops, AGAIN)
+            return self._write_or_read(db, ops) if ours else self._read(db, ops, _AGAIN)
 
     def _write_or_read(self, db: sqlite3.Connection, ops: list[Work]) -> list[Any]:
         try:
             return self._write(db, ops)
         except sqlite3.Error as error:
             if is_busy(error):
-                return self._read(db, ops, AGAIN)
+                return self._read(db, ops, _AGAIN)
             if len(ops) > 1 and error.sqlite_errorcode != sqlite3.SQLITE_CORRUPT:
                 # On a nearly full disk, one large response must not keep a release from landing.
                 return [self._write_or_read(db, [op])[0] for op in ops]

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gateway.core.life import RELEASED
-from gateway.core.records import ENDPOINT_SIZE, FORMAT, MOST_READ, NO_GROUP
+from gateway.core.records import ENDPOINT_SIZE, FORMAT, MOST_READ, NO_ID_SCHEME
 from gateway.store.contract import INLINE, Unreadable
 from gateway.store.rows import KeyRows, Operation, Row
 
@@ -82,9 +82,12 @@ class Transaction:
             found += self.read(f"{_OTHERS} AND version < {FORMAT} LIMIT 1", *others)
             found += self.read(f"{_OTHERS} AND version > {FORMAT} LIMIT 1", *others)
         for search in operation.searches:
-            for side in ("<", ">=" if search.group == NO_GROUP else ">"):  # two ranges, so as not to walk its own group
+            for side in (
+                "<",
+                ">=" if search.id_scheme == NO_ID_SCHEME else ">",
+            ):  # two ranges, so as not to walk its own id scheme
                 query = f"{_ON_ENDPOINT} AND rule {side} ? LIMIT {MOST_READ + 1}"
-                found += self.read(query, *others, search.version, search.fingerprint[:ENDPOINT_SIZE], search.group)
-        for slot in {b"", ref.id, operation.token, *(search.id for search in operation.searches)}:
+                found += self.read(query, *others, search.version, search.fingerprint[:ENDPOINT_SIZE], search.id_scheme)
+        for slot in {b"", ref.id, operation.token, *(search.record_id for search in operation.searches)}:
             found += self.read(f"{_BY_KEY} {_IN_SLOT}", largest, ref.key, ref.namespace, slot)
         return found

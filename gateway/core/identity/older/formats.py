@@ -17,7 +17,7 @@ from gateway.core.identity.keys import KeyRule, first_value, parse_source
 from gateway.core.identity.older.callers import caller_in, default_caller_in, rule_digest
 from gateway.core.identity.older.routes import PRESETS, OlderRoute
 from gateway.core.problems import Problem
-from gateway.core.records import NO_GROUP, Meta, Record, Search
+from gateway.core.records import NO_ID_SCHEME, Meta, Record, Search
 
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _ORIGINAL_PATHS = (
@@ -45,7 +45,7 @@ class OlderFacts(msgspec.Struct, frozen=True):
     def compare(self, record: Record, meta: Meta) -> Comparison:
         ours = self.by_version[record.version]
         return Comparison(
-            same_id=record.ref.id == ours.search.id,
+            same_id=record.ref.id == ours.search.record_id,
             same_endpoint=record.fingerprint[:8] == ours.search.fingerprint[:8],
             same_qualifiers=True,  # they were part of the endpoint
             same_request=record.fingerprint == ours.search.fingerprint,
@@ -53,16 +53,16 @@ class OlderFacts(msgspec.Struct, frozen=True):
         )
 
     def _match_caller(self, record: Record, meta: Meta, ours: _InFormat) -> CallerMatch:
-        """In these formats a record's group is the digest of its caller rule."""
+        """In these formats a record's id scheme is the digest of its caller rule."""
         rule, own = self.rule, record.ref.id in ours.ids
-        if record.group == ours.search.group and not own:
+        if record.id_scheme == ours.search.id_scheme and not own:
             return CallerMatch(comparable=False, independent=True)
         if record.version == 1:
             return CallerMatch(comparable=own)
-        if record.group in _under_each_scope(rule):
+        if record.id_scheme in _under_each_scope(rule):
             named_by_its_id = rule.kind not in ("credentials", "fields")
             return INCOMPARABLE if named_by_its_id and not own else match_fields(meta.fields, ours.fields, rule)
-        if record.group in _under_each_scope(DEFAULT_RULE) and rule.kind == "fields":
+        if record.id_scheme in _under_each_scope(DEFAULT_RULE) and rule.kind == "fields":
             return match_fields(meta.fields, ours.default_fields, rule, stored_by_default_rule=True)
         return INCOMPARABLE
 
@@ -70,7 +70,7 @@ class OlderFacts(msgspec.Struct, frozen=True):
 def older_facts(
     route: OlderRoute, request: Request, body: Body, *, identity: Identity, caller: Caller, joined: str | None = None
 ) -> OlderFacts:
-    """`joined` is what `joined_key` gave, if the records are those filed under that."""
+    """`joined` is what `format_1_key` gave, if the records are those filed under that."""
     by_version = {}
     for version in (1, 2, 3):
         named = msgspec.structs.replace(identity, key=joined, parts=[joined]) if joined and version < 3 else identity
@@ -78,7 +78,7 @@ def older_facts(
     return OlderFacts(route.caller, by_version)
 
 
-def joined_key(rule: KeyRule, request: Request, key: str) -> str | None:
+def format_1_key(rule: KeyRule, request: Request, key: str) -> str | None:
     """Format 1 took "K, K", as a proxy joins a repeated header, for a key of its own."""
     source = rule.sources[0]
     values = request.fields.get(source.field)
@@ -94,18 +94,18 @@ def _in_format(
     rule, salt = route.caller, key_digest(identity.key)
     caller, scope = caller_in(version, request, rule, today), _scope(version, route, request, content, identity)
     fingerprint = _fingerprint(version, route, request, content, identity, scope)
-    group, group_per_endpoint = _under_each_scope(rule)
+    id_scheme, id_scheme_per_endpoint = _under_each_scope(rule)
     if version == 1:
-        own_id = digest(scope, group, caller.name)
+        own_id = digest(scope, id_scheme, caller.name)
     elif scope == [identity.key]:
-        own_id = (int.from_bytes(salt) ^ int.from_bytes(digest(group, caller.name))).to_bytes(16)
+        own_id = (int.from_bytes(salt) ^ int.from_bytes(digest(id_scheme, caller.name))).to_bytes(16)
     else:
-        own_id = digest(scope, digest(group, caller.name))
+        own_id = digest(scope, digest(id_scheme, caller.name))
     ids = own_id, digest(own_id, _endpoint(request)), digest(own_id, fingerprint[:8])
     if version == 3 and route.identity.per_endpoint and not _is_scoped(route):
-        own_id, group = ids[1], group_per_endpoint
+        own_id, id_scheme = ids[1], id_scheme_per_endpoint
     return _InFormat(
-        Search(version, own_id, fingerprint, group if rule.stable else NO_GROUP),
+        Search(version, own_id, fingerprint, id_scheme if rule.stable else NO_ID_SCHEME),
         ids,
         field_digests(caller.fields, salt, identities_first=version == 3),
         field_digests(default_caller_in(version, request, rule).fields, salt, identities_first=version == 3),

@@ -1,13 +1,13 @@
 -- `read` and `claim` of store/contract.py.
--- ARGV: the searches. For a claim, the new record without its deadline. If it has seen records, their revisions, and the
+-- ARGV: the searches. For a claim, the new record without its deadline. If it expects records, their revisions, and the
 -- ids of those that it replaces.
 -- Returns 1 if it is granted; or {now, an entry for each record}; or from claim_usual.lua a completed record alone.
 -- No allow-oom flag: on a full Redis this still reads, and fails at its first write.
-local INLINE, MOST_READ, NO_GROUP, TOP = 65536, 32, string.rep('\0', 8), string.rep('\255', 41)
+local INLINE, MOST_READ, NO_ID_SCHEME, TOP = 65536, 32, string.rep('\0', 8), string.rep('\255', 41)
 local found, names = {}, {}
 
 local function add(r)
-  if r and not names[r.name] then found[#found + 1], names[r.name] = seen(r), true end
+  if r and not names[r.name] then found[#found + 1], names[r.name] = lapse_if_due(r), true end
 end
 
 -- Adds up to `most` records of a range of a set, and drops the members that have gone.
@@ -30,16 +30,17 @@ end
 local first = read(FIRST)
 if first and first.version < FORMAT then add(first) end
 for at = 1, #ARGV[1], 41 do
-  local version, id, fingerprint, group = struct.unpack('>Bc16c16c8', ARGV[1], at)
+  local version, id, fingerprint, id_scheme = struct.unpack('>Bc16c16c8', ARGV[1], at)
   local set, endpoint = set_of(FIRST, version), endpoint_of({version = version, fingerprint = fingerprint})
-  if first and first.phase ~= MARKER then
-    local in_its_group = group ~= NO_GROUP and first.group == group
-    if first.id == id or (endpoint_of(first) == endpoint and not in_its_group) then add(first) end
+  if first and first.phase ~= PLACEHOLDER then
+    local in_its_id_scheme = id_scheme ~= NO_ID_SCHEME and first.id_scheme == id_scheme
+    if first.id == id or (endpoint_of(first) == endpoint and not in_its_id_scheme) then add(first) end
   end
   add(read(name_of(FIRST, id)))
-  if call('EXISTS', set) > 0 then  -- two ranges, so as not to walk its own group
-    add_range(set, '[' .. endpoint, '(' .. endpoint .. group, MOST_READ + 1)
-    add_range(set, '[' .. endpoint .. group .. (group ~= NO_GROUP and TOP or ''), '[' .. endpoint .. TOP, MOST_READ + 1)
+  if call('EXISTS', set) > 0 then  -- two ranges, so as not to walk its own id scheme
+    add_range(set, '[' .. endpoint, '(' .. endpoint .. id_scheme, MOST_READ + 1)
+    local past_its_own = id_scheme .. (id_scheme ~= NO_ID_SCHEME and TOP or '')
+    add_range(set, '[' .. endpoint .. past_its_own, '[' .. endpoint .. TOP, MOST_READ + 1)
   end
 end
 if call('EXISTS', FIRST .. ':others') > 0 then
@@ -70,14 +71,14 @@ if first then new.name = name_of(FIRST, new.id) end
 new.created, new.deadline = new.created > 0 and new.created or now(), now() + new.lease
 local ttl = new.lease + new.unknown_ttl + SLACK
 call('SET', new.name, header(new) .. string.sub(ARGV[2], HEADER_SIZE + 1), 'PX', ttl)
-if first and first.phase ~= MARKER then
-  list(first, nil)
+if first and first.phase ~= PLACEHOLDER then
+  index(first, nil)
   first.name = name_of(FIRST, first.id)
   call('RENAME', FIRST, first.name)
-  call('SET', FIRST, string.char(FORMAT, MARKER) .. string.rep('\0', HEADER_SIZE - 2))
+  call('SET', FIRST, string.char(FORMAT, PLACEHOLDER) .. string.rep('\0', HEADER_SIZE - 2))
   local beside = call('TYPE', FIRST .. ':others').ok
   if first.version < FORMAT and (beside == 'none' or beside == 'hash') then call('HSET', FIRST .. ':others', 'older', 1) end
-  list(first, call('PTTL', first.name))
+  index(first, call('PTTL', first.name))
 end
-list(new, ttl)
+index(new, ttl)
 return 1

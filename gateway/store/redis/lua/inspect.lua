@@ -3,7 +3,7 @@
 local reply = {now()}
 
 local function add(r)
-  if r and r.phase ~= MARKER then reply[#reply + 1] = entry(seen(r), ARGV[1] == 'load' and math.huge or 0) end
+  if r and r.phase ~= PLACEHOLDER then reply[#reply + 1] = entry(lapse_if_due(r), ARGV[1] == 'load' and math.huge or 0) end
 end
 
 local function add_named(name)

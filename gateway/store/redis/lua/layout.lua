@@ -1,10 +1,10 @@
 -- The start of every script. The states are those of core/life.py.
 --
 -- Nearly every key has one record, which is then its only Redis key:
---   FIRST               that record. Once the key has two, a marker that outlives them, at which 0.3.0 refuses the key.
+--   FIRST               that record. Once the key has two, a placeholder that outlives them, at which 0.3.0 refuses the key.
 --   FIRST:<id>          each of those records
---   FIRST:shared        a sorted set of them, as <endpoint><group><id>
---   FIRST:x<token>      the mark of a withdrawn claim
+--   FIRST:shared        a sorted set of them, as <endpoint><id scheme><id>
+--   FIRST:x<token>      refuses a claim that has been withdrawn
 --   BUCKET:running4     names of RUNNING records, scored by deadline
 --   BUCKET:lapsed4      names of LAPSED records, likewise
 --   BUCKET:beat         a counter, in one bucket of each primary
@@ -16,7 +16,7 @@
 -- A record is one string: HEADER, then its description, then its response.
 local HEADER, HEADER_SIZE = '>BBc16c16c8c12dddIHH', 86
 local FORMAT = 4
-local RUNNING, LAPSED, COMPLETED, RELEASED, MARKER = 1, 2, 3, 5, 6
+local RUNNING, LAPSED, COMPLETED, RELEASED, PLACEHOLDER = 1, 2, 3, 5, 6
 -- A RUNNING record outlasts unknown_ttl by this much, so that it can't expire during an outage.
 local SLACK = 86400000
 

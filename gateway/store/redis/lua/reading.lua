@@ -20,17 +20,17 @@ local function parse(name, data)
   if #data < HEADER_SIZE or version < 1 or version > FORMAT then
     error({err = 'UNREADABLE a record is damaged, or from a newer Oncegate'})
   end
-  local _, phase, id, fingerprint, group, token, created, deadline, unknown_ttl, lease, status, meta_size =
+  local _, phase, id, fingerprint, id_scheme, token, created, deadline, unknown_ttl, lease, status, meta_size =
     struct.unpack(HEADER, data)
   return {
-    name = name, version = version, phase = phase, id = id, fingerprint = fingerprint, group = group, token = token,
+    name = name, version = version, phase = phase, id = id, fingerprint = fingerprint, id_scheme = id_scheme, token = token,
     created = created, deadline = deadline, unknown_ttl = unknown_ttl, lease = lease, status = status,
     meta_size = meta_size,
   }
 end
 
 local function header(r)
-  return struct.pack(HEADER, r.version, r.phase, r.id, r.fingerprint, r.group, r.token, r.created, r.deadline,
+  return struct.pack(HEADER, r.version, r.phase, r.id, r.fingerprint, r.id_scheme, r.token, r.created, r.deadline,
     r.unknown_ttl, r.lease, r.status, r.meta_size)
 end
 

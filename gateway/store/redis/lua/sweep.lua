@@ -5,7 +5,7 @@ local count, age = 0, 0
 local function look_at(set, names)
   for _, name in ipairs(names) do
     local readable, r = pcall(read, name)
-    if readable and r and index_of(r) == set then seen(r) else call('ZREM', set, name) end
+    if readable and r and index_of(r) == set then lapse_if_due(r) else call('ZREM', set, name) end
   end
 end
 

@@ -1,7 +1,7 @@
 -- Changing a record.
 
 -- Keeps a key's set, and what belongs with it, alive as long as its records are. It drops members that have gone.
-local function tend(first, version, ttl)
+local function prune_set(first, version, ttl)
   local set = set_of(first, version)
   -- Of a large set only a sample, which still drops members faster than they come.
   local small = call('ZCARD', set) <= 16
@@ -14,43 +14,43 @@ local function tend(first, version, ttl)
   call('PEXPIRE', set, longest + 1000)
   if version < FORMAT then
     call('PEXPIRE', first .. ':others', longest + 1000)
-  elseif string.byte(call('GETRANGE', first, 1, 1)) == MARKER then
+  elseif string.byte(call('GETRANGE', first, 1, 1)) == PLACEHOLDER then
     call('PEXPIRE', first, longest + 1000)
   end
 end
 
 -- Enters a record in its sets or, with no `ttl`, takes it out of them.
-local function list(r, ttl)
-  local index, first = index_of(r), string.match(r.name, '^.*}%x+')
-  if index then
-    if ttl then call('ZADD', index, r.deadline, r.name) else call('ZREM', index, r.name) end
+local function index(r, ttl)
+  local unfinished, first = index_of(r), string.match(r.name, '^.*}%x+')
+  if unfinished then
+    if ttl then call('ZADD', unfinished, r.deadline, r.name) else call('ZREM', unfinished, r.name) end
   end
   if r.name ~= first then
-    local set, member = set_of(first, r.version), endpoint_of(r) .. r.group .. r.id
+    local set, member = set_of(first, r.version), endpoint_of(r) .. r.id_scheme .. r.id
     if ttl then call('ZADD', set, 0, member) else call('ZREM', set, member) end
-    tend(first, r.version, ttl or 0)
+    prune_set(first, r.version, ttl or 0)
   end
 end
 
 local function remove(r)
   call('DEL', r.name)
-  list(r, nil)
+  index(r, nil)
 end
 
 -- Makes a record RUNNING or LAPSED. False if Redis is full and the script may not grow it.
 local function set_deadline(r, phase, deadline)
-  local index = index_of(r)
+  local before = index_of(r)
   r.phase, r.deadline = phase, deadline
   if type(redis.pcall('SETRANGE', r.name, 0, header(r))) == 'table' then return false end
   local ttl = deadline - now() + r.unknown_ttl + (phase == RUNNING and SLACK or 0)
   call('PEXPIRE', r.name, ttl)
-  call('ZREM', index, r.name)
-  list(r, ttl)
+  call('ZREM', before, r.name)
+  index(r, ttl)
   return true
 end
 
 -- `has_just_lapsed` of core/life.py.
-local function seen(r)
+local function lapse_if_due(r)
   if index_of(r) and ((r.phase == RUNNING and r.deadline <= now()) or r.deadline > now() + 2 * r.lease) then
     set_deadline(r, LAPSED, now() + math.floor(r.lease / 2))
   end
@@ -73,12 +73,12 @@ local function change(r)
     return 1
   end
   if meta == '' then meta = meta_of(r) end
-  list(r, nil)
+  index(r, nil)
   if what == 'complete' then r.phase, r.deadline = COMPLETED, now() end
   if what == 'release' then r.version, r.phase, r.deadline = FORMAT, RELEASED, now() end
   r.token, r.meta_size = token ~= '' and token or r.token, #meta
   -- SET and not APPEND, which would allocate twice the size.
   call('SET', r.name, header(r) .. meta .. payload, 'PX', math.max(ttl, 1))
-  list(r, ttl)
+  index(r, ttl)
   return 1
 end

@@ -53,7 +53,7 @@ class Quota:
         return self._written[caller] > max(_SMALL, self._most / 2, self._total / 10)
 
 
-class Storage:
+class MeteredStore:
     def __init__(self, store: Store, sealer: Sealer, metrics: Metrics) -> None:
         self.store = store
         self.sealer = sealer

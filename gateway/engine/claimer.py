@@ -9,10 +9,10 @@ from gateway.core.claims import claim_for
 from gateway.core.decide import Decision
 from gateway.core.digest import key_digest
 from gateway.core.life import State
-from gateway.core.records import REMOVE, Record, Stored
+from gateway.core.records import REMOVE, DecodedRecord, Record
 from gateway.engine.keyed import KeyedRequest
 from gateway.engine.leases import Lease, Leases
-from gateway.engine.storage import Storage
+from gateway.engine.metered_store import MeteredStore
 from gateway.store.contract import StoreUnavailable, Unreadable
 from gateway.store.encoding import decode_meta, is_small
 
@@ -21,8 +21,8 @@ _FAILURES, _FAILURES_COUNT_FOR = 3, 5.0
 _TOO_MANY_PENDING = "too many writes are pending"
 
 
-class KeyRecords:
-    def __init__(self, storage: Storage, leases: Leases, *, max_pending: int) -> None:
+class Claimer:
+    def __init__(self, storage: MeteredStore, leases: Leases, *, max_pending: int) -> None:
         self._storage = storage
         self._leases = leases
         self._max_pending = max_pending
@@ -31,23 +31,26 @@ class KeyRecords:
     def must_read_first(self, keyed: KeyedRequest) -> bool:
         """Nearly always the first claim does the reading. But a request that can't run may still get a replay."""
         storage = self._storage
-        return bool(keyed.joined_key or keyed.upstream.outage.since or self._leases.retries or storage.is_nearly_full)
+        return bool(
+            keyed.format_1_key or keyed.upstream.outage.since or self._leases.pending_writes or storage.is_nearly_full
+        )
 
     async def read_first(self, keyed: KeyedRequest) -> None:
         facts = keyed.facts
-        if joined := keyed.joined_key:
-            keyed.facts = replace(facts, key=key_digest(joined), older=await keyed.older_facts(facts, joined))
+        if joined := keyed.format_1_key:
+            keyed.facts = replace(facts, key_digest=key_digest(joined), older=await keyed.older_facts(facts, joined))
             await self.read(keyed)
-            if keyed.decide().about:
+            decision = keyed.decide()
+            if decision.record or decision.takes_over:
                 return
             keyed.facts = facts
         await self.read(keyed)
 
     async def read(self, keyed: KeyedRequest) -> None:
         pending = self._storage.store.read(keyed.ref, keyed.facts.searches)
-        self.keep(keyed, await self._storage.run("peek", pending, keyed.trace))
+        self.adopt(keyed, await self._storage.run("peek", pending, keyed.trace))
 
-    def keep(self, keyed: KeyedRequest, found: list[Record]) -> None:
+    def adopt(self, keyed: KeyedRequest, found: list[Record]) -> None:
         """Makes these the records that the next decision rests on, and notes whether a request could be sent now."""
         self._decode(keyed, found)
         # An observed request is forwarded whatever its rehearsal does, so that need not wait for the upstream.
@@ -57,7 +60,7 @@ class KeyRecords:
     def _decode(self, keyed: KeyedRequest, found: list[Record]) -> None:
         keyed.records, keyed.loaded = [], None
         for record in found:
-            stored = Stored(record, decode_meta(record.meta))
+            stored = DecodedRecord(record, decode_meta(record.meta))
             if record.state is State.COMPLETED and is_small(record.payload):
                 try:
                     stored.response = self._storage.sealer.open(record)
@@ -68,7 +71,7 @@ class KeyRecords:
 
     async def claim(self, keyed: KeyedRequest, run: Decision) -> Lease | None:
         """None if the key's records are not those that `run` rests on. The request then has the ones that are there."""
-        if len(self._leases.retries) >= self._max_pending:
+        if self._is_backed_up:
             raise StoreUnavailable(_TOO_MANY_PENDING)
         facts, leases = keyed.facts, self._leases
         claim = claim_for(facts, run, keyed.records, namespace=keyed.namespace, lease=int(leases.duration * 1000))
@@ -89,14 +92,18 @@ class KeyRecords:
         self._failures = 0
         return Lease(claim, facts.rules, keyed.trace, asked_at + leases.duration, facts.identity.generated)
 
-    async def forget(self, replayed: Stored) -> None:
+    async def delete_generated(self, replayed: DecodedRecord) -> None:
         """For a generated key, whose response a fence has given. If this fails, it expires in time."""
         with contextlib.suppress(StoreUnavailable):
             await self._storage.run("release", self._storage.store.overrule(replayed.record, REMOVE))
+
+    @property
+    def _is_backed_up(self) -> bool:
+        return len(self._leases.pending_writes) >= self._max_pending
 
     @property
     def refusal(self) -> str | None:
         """Why every new key fails, whatever the store says of itself."""
         if self._failures >= _FAILURES and monotonic() < self._failed_at + _FAILURES_COUNT_FOR:
             return self._failure
-        return _TOO_MANY_PENDING if len(self._leases.retries) >= self._max_pending else None
+        return _TOO_MANY_PENDING if self._is_backed_up else None
