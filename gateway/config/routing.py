@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     def older_route(self) -> OlderRoute:
         rules, presets_key = self.rules, has_presets_key(self.settings, self.rules.preset)
         return OlderRoute(
-            rules.path, rules.host, rules.methods, rules.preset, presets_key, rules.identity, rules.caller
+            rules.route, rules.path, rules.host, rules.methods, rules.preset, presets_key, rules.identity, rules.caller
         )
 
     @property

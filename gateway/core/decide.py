@@ -200,7 +200,7 @@ def _closest(
 
 
 def _closeness(match: Comparison) -> tuple[bool, ...]:
-    return match.same_request and match.caller.same, match.same_id, match.same_request
+    return match.same_request and match.caller.same, match.same_address, match.same_id, match.same_request
 
 
 def _is_in_the_way(facts: Facts, stored: DecodedRecord, match: Comparison) -> bool:

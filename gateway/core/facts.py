@@ -54,6 +54,8 @@ def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller)
         labels=identity.labels,
         caller_rule=rules.caller.digest,
         qualifiers=identity.qualifiers,
+        leeway=rules.identity.leeway,
+        as_sent=identity.as_sent,
     )
     if rules.host and not site(rules.host):
         meta.address = rules.host
@@ -65,13 +67,15 @@ def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller)
         meta.fenced = fenced_by(rules.settle, request)
 
     endpoint = (identity.fingerprint[:ENDPOINT_SIZE], meta.address) if rules.identity.per_endpoint else None
-    scope = digest(name, endpoint, identity.qualifiers) if endpoint or identity.qualifiers else name
+    scope = digest(name, endpoint, identity.qualifiers, meta.leeway) if endpoint or identity.qualifiers else name
     own_id = scope[:10] + key[:6]  # with some of the key, so that operators can tell all records apart by their ids
     # The id scheme stands for all the settings that went into the id. So the very same request either gets the same id
     # again, or has another scheme, and then it finds its earlier record by the endpoint.
     id_scheme = NO_ID_SCHEME
     if rules.caller.stable:
-        id_scheme = digest(rules.caller.digest, endpoint is None, bool(meta.address), list(identity.qualifiers))[:8]
+        id_scheme = digest(
+            rules.caller.digest, endpoint is None, bool(meta.address), list(identity.qualifiers), meta.leeway
+        )[:8]
     return Facts(request, rules, identity, caller, key, Search(FORMAT, own_id, identity.fingerprint, id_scheme), meta)
 
 
@@ -93,14 +97,23 @@ def compare(facts: Facts, stored: DecodedRecord) -> Comparison:
         return facts.older.compare(record, theirs)
     # A retry may reach another gateway by another address. So addresses count only if each request's route names one.
     same_host = ours.address == theirs.address or not ours.address or not theirs.address
+    # Two rules that each leave out something else can give two different requests one fingerprint.
+    alike = ours.as_sent == theirs.as_sent or _one_holds_the_other(ours.leeway, theirs.leeway)
+    same_qualifiers = ours.qualifiers == theirs.qualifiers or _agree(ours.qualifiers, theirs.qualifiers)
     same_fields = theirs.caller_rule == ours.caller_rule and theirs.fields == ours.fields
     return Comparison(
         same_id=record.ref.id == facts.search.record_id,
         same_endpoint=same_host and record.fingerprint[:ENDPOINT_SIZE] == facts.search.fingerprint[:ENDPOINT_SIZE],
-        same_qualifiers=ours.qualifiers == theirs.qualifiers or _agree(ours.qualifiers, theirs.qualifiers),
-        same_request=same_host and record.fingerprint == facts.search.fingerprint,
+        same_address=theirs.address == facts.request.host,
+        # Under a preset, that is another event whose id, from another source, happens to be the same. It must arrive.
+        same_qualifiers=same_qualifiers and (alike or not facts.rules.preset),
+        same_request=same_host and alike and record.fingerprint == facts.search.fingerprint,
         caller=SAME_CALLER if same_fields else _match_caller(facts, theirs),
     )
+
+
+def _one_holds_the_other(ours: tuple[bytes, ...], theirs: tuple[bytes, ...]) -> bool:
+    return set(ours) <= set(theirs) or set(theirs) <= set(ours)
 
 
 def _agree(ours: dict[bytes, bytes], theirs: dict[bytes, bytes]) -> bool:

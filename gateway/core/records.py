@@ -99,6 +99,8 @@ class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     caller_rule: bytes = b""  # the digest of the rule that was in force
     qualifiers: dict[bytes, bytes] = {}  # as in Identity
     address: bytes = b""  # its host, if that is an address which its route names
+    leeway: tuple[bytes, ...] = ()  # as in IdentityRule
+    as_sent: bytes = b""
     history: tuple[HistoryEntry, ...] = ()
     erased_token: bytes = b""  # the token that it had until it was erased, by which a fence knows the attempt
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gateway.core.claims import claim_for
 from gateway.core.decide import Decision
 from gateway.core.digest import key_digest
+from gateway.core.facts import facts_of
 from gateway.core.life import State
 from gateway.core.records import REMOVE, DecodedRecord, Record
 from gateway.engine.keyed import KeyedRequest
@@ -30,21 +31,25 @@ class Claimer:
 
     def must_read_first(self, keyed: KeyedRequest) -> bool:
         """Nearly always the first claim does the reading. But a request that can't run may still get a replay."""
-        storage = self._storage
-        return bool(
-            keyed.format_1_key or keyed.upstream.outage.since or self._leases.pending_writes or storage.is_nearly_full
-        )
+        may_not_run = keyed.upstream.outage.since or self._leases.pending_writes or self._storage.is_nearly_full
+        return bool(may_not_run or keyed.format_1_key or keyed.facts.identity.alias)
 
     async def read_first(self, keyed: KeyedRequest) -> None:
-        facts = keyed.facts
-        if joined := keyed.format_1_key:
-            keyed.facts = replace(facts, key_digest=key_digest(joined), older=await keyed.older_facts(facts, joined))
+        """If the request's record is filed under another text of its key, it goes on with that one."""
+        facts, others = keyed.facts, []
+        if repeated := keyed.format_1_key:
+            others.append(
+                replace(facts, key_digest=key_digest(repeated), older=await keyed.older_facts(facts, repeated))
+            )
+        if alias := facts.identity.alias:
+            under_alias = facts_of(facts.request, facts.rules, alias, facts.caller)
+            others.append(replace(under_alias, older=await keyed.older_facts(under_alias, None)))
+        for filed in [*others, facts]:
+            keyed.facts = filed
             await self.read(keyed)
             decision = keyed.decide()
             if decision.record or decision.takes_over:
                 return
-            keyed.facts = facts
-        await self.read(keyed)
 
     async def read(self, keyed: KeyedRequest) -> None:
         pending = self._storage.store.read(keyed.ref, keyed.facts.searches)

@@ -149,3 +149,41 @@ def test_another_spelling_of_the_path_is_neither_run_nor_replayed(launch, upstre
         for path in ("/purchase", "/Purchase", "/purchase;jsessionid=1", "/;a=1/purchase")
     ]
     assert ([answer.code for answer in answers], upstream.count) == ([None] + ["key_reused"] * 3, 1)
+
+
+@pytest.mark.parametrize("rules", [{"preset": "stripe"}, {"caller": "none", "fingerprint": "none"}], ids=str)
+def test_an_id_from_another_source_is_not_taken_for_the_old_one(launch, upstream, store, rules):
+    gateway = launch(store=store, routes=[{"path": "/a", "key": "json:/order", **rules}])
+    gateway.post("/a", body={"order": 7, "event": 1})
+    gateway.post("/a", body={"order": 8, "event": 8})
+    reload(gateway, {"routes": [{"path": "/a", "key": "json:/event", **rules}]})
+    assert gateway.post("/a", body={"order": 8, "event": 8}).replayed
+    other, again = (gateway.post("/a", body={"order": 9, "event": 7}) for _ in range(2))
+    expected = (None, True, 3) if "preset" in rules else ("key_reused", False, 2)  # a webhook must not be lost
+    assert not other.replayed and (other.code, again.replayed, upstream.count) == expected
+
+
+def test_requests_that_only_two_different_rules_make_equal_are_not_the_same(launch):
+    gateway = launch(defaults={"fingerprint": {"ignore": ["/a"]}})
+    gateway.post(body={"a": 1, "c": 1})
+    reload(gateway, {"defaults": {"fingerprint": {"ignore": ["/b"]}}})
+    assert gateway.post(body={"b": 2, "c": 1}).code == "key_reused"
+    reload(gateway, {"defaults": {"fingerprint": {"ignore": ["/a", "/b"]}}})
+    assert gateway.post(body={"a": 2, "b": 2, "c": 1}).replayed
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_long_id_that_a_preset_shortens_is_still_the_same_key(launch, upstream, order):
+    gateway, body = launch(), {"id": "x" * 300}
+    for rules in [{"preset": "stripe"}, {"key": "json:/id", "max_key_length": 1000}][::order]:
+        reload(gateway, {"routes": [{"path": "/a", **rules}]})
+        assert gateway.post("/a", body=body).status in (201, 422) and upstream.count == 1
+
+
+def test_a_retry_gets_its_own_addresss_response_after_its_route_has_gone(launch, store):
+    hosts = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
+    gateway = launch(store=store, defaults={"key": "query:id"}, routes=[{"path": "/a", "host": one} for one in hosts])
+    firsts = [gateway.post("/a?id=1", headers={"Host": host}) for host in hosts]
+    reload(gateway, {"routes": []})
+    for host, first in zip(hosts, firsts, strict=True):
+        assert gateway.post("/a?id=1", headers={"Host": host}).is_replay_of(first)

@@ -44,13 +44,13 @@ STORES = [(1, "sqlite"), (1, "redis"), *itertools.product([2, "release"], KINDS)
 
 @pytest.fixture
 def launch_old(launch, tmp_path):
-    def launch_old(version, store):
+    def launch_old(version, store, **changes):
         commit, settings, _ = RELEASES[version]
         try:
             env = checkout(commit, tmp_path)
         except subprocess.CalledProcessError:
             pytest.skip("this checkout has no history; the frozen records stand in")
-        return launch(env=env, store=store, **settings)
+        return launch(env=env, store=store, **settings | changes)
 
     return launch_old
 
@@ -231,3 +231,20 @@ def test_the_old_ones_sweep_does_not_hide_a_dead_new_gateways_key(pair, upstream
         old.kill()
     new.start()
     wait_for(lambda: new.metric("unknown_keys") == 2)
+
+
+def test_after_a_rollback_the_old_command_does_not_take_a_shared_key_for_one_record(pair, upstream):
+    old, new = pair
+    for caller in ("ann", "bob"):
+        new.post("/header", headers={"X-User": caller})
+    command = "keys", "release", "key-1", "--yes", "--config", old.config
+    assert "records have this key" in oncegate(*command, env={"PYTHONPATH": old.env["PYTHONPATH"]}, cwd=old.cwd).stderr
+    assert (old.post("/header", headers={"X-User": "ann"}).code, upstream.count) == ("store_unavailable", 2)
+
+
+def test_an_older_record_of_one_address_is_not_replayed_to_another(launch, launch_old, store):
+    settings = {"defaults": {"key": "query:id"}, "routes": [{"path": "/a", "host": f"10.0.0.{n}"} for n in (1, 2)]}
+    first = launch_old("release", store, **settings).post("/a?id=1", headers={"Host": "10.0.0.1"})
+    new = launch(store=store, **settings)
+    assert new.post("/a?id=1", headers={"Host": "10.0.0.2"}).code == "key_reused"
+    assert new.post("/a?id=1", headers={"Host": "10.0.0.1"}).is_replay_of(first)

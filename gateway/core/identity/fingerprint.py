@@ -1,9 +1,10 @@
 """Which requests are the same: from a request to its key, its endpoint and its fingerprint."""
 
 import contextlib
+import sys
 import uuid
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import sha256
 
 import msgspec
@@ -16,8 +17,9 @@ from gateway.core.http.selectors import media_parameters, selectors
 from gateway.core.identity import forms
 from gateway.core.identity.content import Content, Ignored, is_zipped, unzip
 from gateway.core.identity.documents import Body, TooComplex
-from gateway.core.identity.keys import KeyRule, Source, first_value, is_random
+from gateway.core.identity.keys import MAX_LENGTH, SHORTENED_TO, KeyRule, Source, first_value, is_random
 from gateway.core.identity.labels import Labels, filled
+from gateway.core.problems import Problem
 from gateway.core.records import ENDPOINT_SIZE
 
 
@@ -38,6 +40,15 @@ class IdentityRule:
     lookup: str | None = None  # a URL with placeholders
     looks_up_changes: bool = False  # that a thing exists shows only that a POST has acted, unless `match` says more
 
+    @cached_property
+    def leeway(self) -> tuple[bytes, ...]:
+        """Digests of what the fingerprint leaves out. With `fingerprint: none`, of the sources of the key."""
+        ignore = self.ignore
+        left_out: list[object] = [ascii(pointer) for pointer in ignore.json]
+        left_out += [("query", name) for name in ignore.query] + [("form", name) for name in ignore.form]
+        sources = [(source.kind, b"" if source.kind == "path" else source.field) for source in self.key.sources]
+        return tuple(sorted({digest(one)[:4] for one in (left_out if self.compares_content else sources)}))
+
 
 class Identity(msgspec.Struct, gc=False):
     key: str  # as operators see it
@@ -52,6 +63,8 @@ class Identity(msgspec.Struct, gc=False):
     labels: dict[str, str] = {}
     lookup: str | None = None  # the URL, if the request has all its values
     lookup_values: list[str | None] = []
+    as_sent: bytes = b""  # a digest of its target and its body, where the rule has any `leeway`
+    alias: "Identity | None" = None  # a very long key, shortened as under a preset or else in full
 
     @property
     def random(self) -> bool:
@@ -63,6 +76,7 @@ class Comparison(msgspec.Struct, frozen=True, gc=False):
 
     same_id: bool  # it is this caller's own record
     same_endpoint: bool
+    same_address: bool  # its route named the address that this request has come to
     same_qualifiers: bool
     same_request: bool
     caller: CallerMatch
@@ -76,6 +90,18 @@ def identify(
     parts = key_parts or rule.key.find(request, content)
     if parts is None:
         return _generated(rule, request, content) if rule.key.generates else None
+    identity = _with_key(parts, rule, request, content)
+    if len(identity.key) > SHORTENED_TO:
+        other_way = replace(
+            rule.key, lenient=not rule.key.lenient, max_length=sys.maxsize if rule.key.lenient else MAX_LENGTH
+        )
+        with contextlib.suppress(Problem):
+            if (other_parts := other_way.find(request, Content(request, body))) and other_parts != parts:
+                identity.alias = _with_key(other_parts, rule, request, Content(request, body))
+    return identity
+
+
+def _with_key(parts: list[str], rule: IdentityRule, request: Request, content: Content) -> Identity:
     identity = Identity(":".join(parts), parts, b"", from_content="" in parts)
     if rule.labels:  # before the comparison drops ignored members
         identity.labels, values = rule.labels.read(request, content, None if identity.from_content else identity.key)
@@ -88,6 +114,8 @@ def identify(
         identity.key = ":".join(identity.parts)
     endpoint = _endpoint_digest(request.method, request.host, request.path)
     identity.fingerprint = endpoint + _request_digest(rule, request, content)
+    if rule.leeway:
+        identity.as_sent = digest(request.target, sha256(content.body).digest())[:8]
     if rule.per_url or rule.key.joins_parts:
         identity.qualifiers = _qualifiers(rule, request, identity.parts, subscription)
     return identity

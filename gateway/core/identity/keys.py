@@ -20,6 +20,8 @@ from gateway.core.problems import Problem
 from gateway.core.routing.patterns import Pattern
 
 MAX_LENGTH = 255
+# What a preset keeps of a longer id, before a digest of it.
+SHORTENED_TO = 200
 GENERATED = "generated"
 
 # Other names under which the same header arrives. The first that a request has is used.
@@ -166,7 +168,7 @@ def read_source(
     if 0 < len(key) <= most:
         return key
     if lenient:
-        return f"{key[:200]}~{digest(key).hex()}" if key else None
+        return f"{key[:SHORTENED_TO]}~{digest(key).hex()}" if key else None
     raise _invalid(source, f"must have 1 to {most} characters, and has {len(key)}")
 
 

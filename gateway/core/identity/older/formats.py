@@ -37,6 +37,7 @@ class _InFormat(msgspec.Struct, frozen=True):
 class OlderFacts(msgspec.Struct, frozen=True):
     rule: CallerRule
     by_version: dict[int, _InFormat]
+    other_addresses: frozenset[str]
 
     @property
     def searches(self) -> tuple[Search, ...]:
@@ -47,8 +48,9 @@ class OlderFacts(msgspec.Struct, frozen=True):
         return Comparison(
             same_id=record.ref.id == ours.search.record_id,
             same_endpoint=record.fingerprint[:8] == ours.search.fingerprint[:8],
+            same_address=False,
             same_qualifiers=True,  # they were part of the endpoint
-            same_request=record.fingerprint == ours.search.fingerprint,
+            same_request=record.fingerprint == ours.search.fingerprint and meta.route not in self.other_addresses,
             caller=self._match_caller(record, meta, ours),
         )
 
@@ -75,7 +77,7 @@ def older_facts(
     for version in (1, 2, 3):
         named = msgspec.structs.replace(identity, key=joined, parts=[joined]) if joined and version < 3 else identity
         by_version[version] = _in_format(version, route, request, Content(request, body), named, caller)
-    return OlderFacts(route.caller, by_version)
+    return OlderFacts(route.caller, by_version, route.other_addresses)
 
 
 def format_1_key(rule: KeyRule, request: Request, key: str) -> str | None:

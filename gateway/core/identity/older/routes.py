@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from gateway.core.callers.rule import CallerRule
-from gateway.core.http.request import Request
+from gateway.core.http.request import Request, site
 from gateway.core.identity.fingerprint import IdentityRule
 
 # Each preset's key sources, and those of its subscription.
@@ -28,6 +28,7 @@ PRESETS = {
 class OlderRoute(NamedTuple):
     """A route of today's config."""
 
+    name: str
     path: str  # as written
     host: bytes | None
     methods: frozenset[str]
@@ -35,6 +36,9 @@ class OlderRoute(NamedTuple):
     has_presets_key: bool
     identity: IdentityRule
     caller: CallerRule
+    # If it names an address, the routes that name another. These formats took all addresses for one, and kept only the
+    # route's name. That is enough to refuse a request, though not to run it.
+    other_addresses: frozenset[str] = frozenset()
 
 
 def route_of(request: Request, routes: Sequence[OlderRoute]) -> OlderRoute:
@@ -47,7 +51,11 @@ def route_of(request: Request, routes: Sequence[OlderRoute]) -> OlderRoute:
         return routes[-1]
     first = matching[0]
     twins = (route for route in matching if (route.host, _pattern(route.path)) == (first.host, _pattern(first.path)))
-    return next((route for route in twins if request.method in route.methods), first)
+    chosen = next((route for route in twins if request.method in route.methods), first)
+    if not chosen.host or site(chosen.host):
+        return chosen
+    others = (route.name for route in routes if route.host and route.host != chosen.host and not site(route.host))
+    return chosen._replace(other_addresses=frozenset(others))
 
 
 @cache

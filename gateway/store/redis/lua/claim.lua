@@ -27,11 +27,11 @@ local function add_range(set, from, to, most)
   until #members == 0 or most == 0
 end
 
-local first = read(FIRST)
+local first, set = read(FIRST), set_of(FIRST)
 if first and first.version < FORMAT then add(first) end
 for at = 1, #ARGV[1], 41 do
   local version, id, fingerprint, id_scheme = struct.unpack('>Bc16c16c8', ARGV[1], at)
-  local set, endpoint = set_of(FIRST, version), endpoint_of({version = version, fingerprint = fingerprint})
+  local endpoint = endpoint_of({version = version, fingerprint = fingerprint})
   if first and first.phase ~= PLACEHOLDER then
     local in_its_id_scheme = id_scheme ~= NO_ID_SCHEME and first.id_scheme == id_scheme
     if first.id == id or (endpoint_of(first) == endpoint and not in_its_id_scheme) then add(first) end
@@ -44,7 +44,7 @@ for at = 1, #ARGV[1], 41 do
   end
 end
 if call('EXISTS', FIRST .. ':others') > 0 then
-  add_range(set_of(FIRST, 3), '-', '+', 1)
+  add_range(set, '-', '(' .. AFTER_OLDER, 1)
   -- 0.3.0 reads FIRST on its way to any record, so it could not finish these once that had the new format.
   if not first or first.version < FORMAT then
     for _, name in ipairs(call('ZRANGE', BUCKET .. ':running3', 0, -1)) do
@@ -76,8 +76,6 @@ if first and first.phase ~= PLACEHOLDER then
   first.name = name_of(FIRST, first.id)
   call('RENAME', FIRST, first.name)
   call('SET', FIRST, string.char(FORMAT, PLACEHOLDER) .. string.rep('\0', HEADER_SIZE - 2))
-  local beside = call('TYPE', FIRST .. ':others').ok
-  if first.version < FORMAT and (beside == 'none' or beside == 'hash') then call('HSET', FIRST .. ':others', 'older', 1) end
   index(first, call('PTTL', first.name))
 end
 index(new, ttl)

@@ -8,7 +8,7 @@ if ARGV[2] and not ARGV[3] then
   end
   -- A new key.
   if found == '' and
-    call('EXISTS', FIRST, FIRST .. ':shared', FIRST .. ':others', FIRST .. ':x' .. string.sub(record, 43, 54)) == 0 then
+    call('EXISTS', FIRST, FIRST .. ':callers', FIRST .. ':others', FIRST .. ':x' .. string.sub(record, 43, 54)) == 0 then
     local time = call('TIME')
     local now = time[1] * 1000 + math.floor(time[2] / 1000)
     local unknown_ttl, lease = struct.unpack('>dI', record, 71)

@@ -14,12 +14,10 @@ end
 if ARGV[1] == 'load' then add(with_id(ARGV[2])) else add_named(FIRST) end
 if ARGV[1] == 'find' then
   local added = {}
-  for version = FORMAT - 1, FORMAT do
-    for _, member in ipairs(call('ZRANGE', set_of(FIRST, version), 0, -1)) do
-      local name = name_of(FIRST, string.sub(member, -16))
-      if not added[name] then add_named(name) end
-      added[name] = true
-    end
+  for _, member in ipairs(call('ZRANGE', set_of(FIRST), 0, -1)) do
+    local name = name_of(FIRST, string.sub(member, -16))
+    if not added[name] then add_named(name) end
+    added[name] = true
   end
 end
 return reply

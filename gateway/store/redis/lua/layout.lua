@@ -3,15 +3,15 @@
 -- Nearly every key has one record, which is then its only Redis key:
 --   FIRST               that record. Once the key has two, a placeholder that outlives them, at which 0.3.0 refuses the key.
 --   FIRST:<id>          each of those records
---   FIRST:shared        a sorted set of them, as <endpoint><id scheme><id>
+--   FIRST:callers       a sorted set of them, as <endpoint><id scheme><id>
+--   FIRST:others        beside that set, while it may hold older formats. In format 1, this is the set itself.
 --   FIRST:x<token>      refuses a claim that has been withdrawn
 --   BUCKET:running4     names of RUNNING records, scored by deadline
 --   BUCKET:lapsed4      names of LAPSED records, likewise
 --   BUCKET:beat         a counter, in one bucket of each primary
 -- All of them share the hash tag of BUCKET, which is one of 256.
 --
--- Older formats have sets of their own, since an older gateway drops the names that it can't read. Their FIRST:shared is
--- FIRST:callers, beside a FIRST:others that says so. In format 1, FIRST:others is the set itself.
+-- Older formats have running and lapsed sets of their own, since an older gateway drops the names that it can't read.
 --
 -- A record is one string: HEADER, then its description, then its response.
 local HEADER, HEADER_SIZE = '>BBc16c16c8c12dddIHH', 86

@@ -74,13 +74,14 @@ local function index_of(r)
   if r.phase == LAPSED then return BUCKET .. ({':lapsed', ':lapsed', ':lapsed3', ':lapsed4'})[r.version] end
 end
 
--- The set of a key's records of one format, apart from the one named `first`.
-local function set_of(first, version)
-  if version == FORMAT then return first .. ':shared' end
+-- The set of a key's records, apart from the one named `first`.
+local function set_of(first)
   return first .. (call('TYPE', first .. ':others').ok == 'zset' and ':others' or ':callers')
 end
 
--- As that set has it.
+-- As that set has it. Format 4 comes after all the older ones.
+local AFTER_OLDER = string.rep('\255', 8)
 local function endpoint_of(r)
+  if r.version == FORMAT then return AFTER_OLDER .. string.sub(r.fingerprint, 1, 8) end
   return r.version == 1 and r.fingerprint or string.sub(r.fingerprint, 1, 8) .. '\0\0\0\0\0\0\0\0'
 end

@@ -2,7 +2,7 @@
 
 -- Keeps a key's set, and what belongs with it, alive as long as its records are. It drops members that have gone.
 local function prune_set(first, version, ttl)
-  local set = set_of(first, version)
+  local set = set_of(first)
   -- Of a large set only a sample, which still drops members faster than they come.
   local small = call('ZCARD', set) <= 16
   local longest = small and 0 or math.max(ttl, call('PTTL', set))
@@ -12,11 +12,8 @@ local function prune_set(first, version, ttl)
     longest = math.max(longest, left)
   end
   call('PEXPIRE', set, longest + 1000)
-  if version < FORMAT then
-    call('PEXPIRE', first .. ':others', longest + 1000)
-  elseif string.byte(call('GETRANGE', first, 1, 1)) == PLACEHOLDER then
-    call('PEXPIRE', first, longest + 1000)
-  end
+  if version < FORMAT then call('PEXPIRE', first .. ':others', longest + 1000) end
+  if string.byte(call('GETRANGE', first, 1, 1)) == PLACEHOLDER then call('PEXPIRE', first, longest + 1000) end
 end
 
 -- Enters a record in its sets or, with no `ttl`, takes it out of them.
@@ -26,8 +23,10 @@ local function index(r, ttl)
     if ttl then call('ZADD', unfinished, r.deadline, r.name) else call('ZREM', unfinished, r.name) end
   end
   if r.name ~= first then
-    local set, member = set_of(first, r.version), endpoint_of(r) .. r.id_scheme .. r.id
+    local set, member = set_of(first), endpoint_of(r) .. r.id_scheme .. r.id
     if ttl then call('ZADD', set, 0, member) else call('ZREM', set, member) end
+    local flag = ttl and r.version < FORMAT and call('TYPE', first .. ':others').ok
+    if flag == 'none' or flag == 'hash' then call('HSET', first .. ':others', 'older', 1) end
     prune_set(first, r.version, ttl or 0)
   end
 end
