@@ -105,7 +105,8 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
         if progress.token != progress.needs_a_person:
             if progress.can_wait or progress.token != progress.asked_about:  # one question is always put
                 return Decision(Step.SETTLE, "its attempt got no clear answer, and the API can be asked")
-            if state in (State.IN_FLIGHT, State.UNKNOWN) or history:
+            # A fence or a look-up may have released it just now. An operator's word is no reason to invite a retry.
+            if state in (State.IN_FLIGHT, State.UNKNOWN) or any(failures_in(one.meta) for one in history):
                 return Decision(Step.REFUSE, "the API has not yet said whether it acted", found, messages.pending())
         return Decision(Step.OWN_ANSWER, "its attempt got no clear answer, and nothing proves that it did not act")
     if last_attempt is LastAttempt.NOT_ACTED_WITH_ERROR:
@@ -129,9 +130,8 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
     # Another attempt has the key.
     if not match.same_request:
         if match.caller.same:
-            return Decision(
-                Step.REFUSE, "the caller has used the key for another request", found, messages.key_reused()
-            )
+            reason = "the caller has used the key for another request"
+            return Decision(Step.REFUSE, reason, found, messages.key_reused())
         reason = "the key has been used here for another request, by a caller who may be the same person"
         return Decision(Step.REFUSE, reason, found, messages.key_collision(), _diagnosis(facts, found, match))
     if state is State.IN_FLIGHT:

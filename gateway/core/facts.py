@@ -73,9 +73,8 @@ def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller)
     # again, or has another scheme, and then it finds its earlier record by the endpoint.
     id_scheme = NO_ID_SCHEME
     if rules.caller.stable:
-        id_scheme = digest(
-            rules.caller.digest, endpoint is None, bool(meta.address), list(identity.qualifiers), meta.leeway
-        )[:8]
+        how_scoped = endpoint is None, bool(meta.address), list(identity.qualifiers), meta.leeway
+        id_scheme = digest(rules.caller.digest, how_scoped)[:8]
     return Facts(request, rules, identity, caller, key, Search(FORMAT, own_id, identity.fingerprint, id_scheme), meta)
 
 

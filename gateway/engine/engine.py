@@ -104,10 +104,8 @@ class Engine:
                         raise _refusal(keyed, decision)
                 decision = keyed.decide()
         except StoreUnavailable as error:
-            if (
-                keyed.progress.last_attempt is not LastAttempt.NONE_SENT
-            ):  # it may be neither forwarded nor called unsent
-                raise messages.pending() from None
+            if keyed.progress.last_attempt is not LastAttempt.NONE_SENT:
+                raise messages.pending() from None  # it may be neither forwarded nor called unsent
             if not keyed.has_seen_a_record and not isinstance(error, Unreadable):
                 raise NoStore from None
             raise

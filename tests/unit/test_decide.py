@@ -11,7 +11,7 @@ from gateway.core.decide import LastAttempt, Progress, Step, decide
 from gateway.core.facts import facts_of
 from gateway.core.http.request import Head, Peer, parse_request
 from gateway.core.life import State
-from gateway.core.records import FORMAT, MOST_READ, DecodedRecord, Record, Ref, StoredResponse
+from gateway.core.records import FORMAT, MOST_READ, DecodedRecord, HistoryEntry, Record, Ref, StoredResponse
 
 FENCE = {"settle": {"fence": "/settle", "token": "t"}}
 
@@ -47,10 +47,14 @@ def test_it_runs_only_a_free_key_and_replays_only_to_the_same_caller(rules):
     assert {Step.RUN, Step.WAIT, Step.HOLD, Step.REFUSE} <= steps
 
 
-def test_a_request_whose_key_was_released_just_as_its_wait_ended_is_asked_to_retry():
+def test_a_request_whose_key_a_fence_released_just_as_its_wait_ended_is_asked_to_retry():
     ours = facts(**FENCE)
     progress = Progress(LastAttempt.MAY_HAVE_ACTED, attempts=1, token=b"ours", asked_about=b"ours", can_wait=False)
-    assert decide(ours, progress, [record_of(ours, State.RELEASED)], has_fence=bool).problem.code == "outcome_pending"
+    for by, failures, step in (("fence", 1, Step.REFUSE), ("operator", 0, Step.OWN_ANSWER)):
+        released = record_of(facts(**FENCE), State.RELEASED)
+        released.meta.history = (HistoryEntry(0, by, State.UNKNOWN, 0, "id", failures),)
+        decision = decide(ours, progress, [released], has_fence=bool)
+        assert decision.step is step and (by == "operator" or decision.problem.code == "outcome_pending")
     assert decide(ours, progress, [], has_fence=bool).step is Step.OWN_ANSWER
 
 
