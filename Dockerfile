@@ -20,7 +20,7 @@ ENV PATH=/opt/oncegate/bin:$PATH \
 # So that the container's log keeps what `oncegate keys` changes.
 ENV ONCEGATE_AUDIT_FILE=/proc/1/fd/2
 USER 10001:10001
-# The default SQLite store is here. Give it a named volume, or a new container forgets every key.
+# The image names no store. A SQLite file belongs here, on a named volume, or a new container forgets every key.
 WORKDIR /data
 VOLUME /data
 EXPOSE 8080 8081

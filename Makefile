@@ -76,7 +76,7 @@ $(BENCH)/.ready: pyproject.toml constraints.txt
 tools:
 	@scripts/need $(REDIS) ps:procps curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
 		$(POSTGRES) $(PARTITIONS) pgbouncer node:nodejs npm haproxy caddy varnishd:varnish apache2:apache2-bin \
-		mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core puma rails:ruby-railties
+		mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core php:php-cli puma rails:ruby-railties
 	@ruby -e 'gem "activerecord"; gem "pg"' 2>/dev/null || scripts/need activerecord:ruby-activerecord ruby-pg
 	@test -d tests/apps/node_modules || npm ci --silent --prefix tests/apps
 

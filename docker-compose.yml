@@ -9,6 +9,7 @@ services:
     build: .
     environment:
       ONCEGATE_CONFIG: /etc/oncegate/oncegate.yaml
+      ONCEGATE_STORE_NAMESPACE:  # fills in the blank in deploy/compose/oncegate.yaml, if you set it
       ONCEGATE_ADMIN_TOKEN: ${ONCEGATE_ADMIN_TOKEN:-}
     volumes: ["./deploy/compose:/etc/oncegate:ro"]
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081"]

@@ -23,8 +23,9 @@ admin:
   # token: ${ONCEGATE_ADMIN_TOKEN} # turns on /keys, /reload and the console's keys
 
 store:
-  url: sqlite:///oncegate.db       # postgresql://, redis://, rediss://, redis+sentinel://, redis+cluster://
-  namespace: oncegate
+  # With no url, a trial on loopback gets oncegate.db in its working directory, and any other gateway asks for one.
+  # url: sqlite:////var/lib/oncegate/oncegate.db   # postgresql://, redis://, rediss://, redis+sentinel://, redis+cluster://
+  # namespace: shop-production     # one for each API and environment that share a store; the default is oncegate
   lease: 10s
   timeout: 2s
   allow_volatile: false
@@ -46,10 +47,10 @@ defaults:                          # for every request; a route overrides any of
   timeout: 60s
   give_up_after: 10m
   # Statuses by which an upstream says that it did not act. 4xx and {status: 302, redirect_to: /login} work too.
-  release_on: [307+same-path, 308, 401, 403, 405, 411, 412+conditional, 413, 414, 415, 419, 421, 425, 426, 428, 429, 431]
+  release_on: [307+same-path, 308, 401, 403+body, 405, 411, 412+conditional, 413, 414, 415, 419, 421, 425, 426, 428, 429, 431]
   unknown_on: [408, 502, 503, 504, 52x]   # a proxy or a timeout has spoken, and the handler may run on
   on_unknown: hold                 # retry
-  empty_body: hide_key             # chunked | as_sent: some proxies resend a request that has no body
+  # empty_body: hide_key           # chunked | as_sent; unless you state it, it is chunked behind Varnish
   on_store_error: reject           # forward: leaves no record, so a retry runs again
   max_request_size: 32MiB          # keyed requests only
   max_response_size: 8MiB
@@ -61,5 +62,5 @@ routes:                            # the first match wins; no match means the de
     labels: {charge: "path:id"}    # to find an unknown key's operation; `settle` does so for you: docs/settling.md
   - name: github
     path: /hooks/github
-    preset: github
+    preset: github                 # a failed or cut delivery comes again
     upstream: http://127.0.0.1:4000

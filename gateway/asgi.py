@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from gateway.aio.tasks import Tasks
+from gateway.config.document import ConfigError
 from gateway.config.loading import Sources
 from gateway.config.schema import Settings
 from gateway.http.asgi import App, Receive, Scope, Send
@@ -20,7 +21,11 @@ from gateway.telemetry.log import Log, event
 def create_app(config: str | Path | None = None) -> App:
     """Reads `config`, or else the file in ONCEGATE_CONFIG, and the ONCEGATE_* variables. Raises ConfigError."""
     file = config or os.environ.get("ONCEGATE_CONFIG")
-    return _Embedded(Sources(Path(file) if file else None).load())
+    sources = Sources(Path(file) if file else None)
+    settings = sources.load()
+    if mistake := sources.unnamed_store(settings, embedded=True):
+        raise ConfigError([mistake])
+    return _Embedded(settings)
 
 
 class _Embedded:
@@ -46,14 +51,14 @@ class _Embedded:
         self._log = Log(whole_process=False)
         service = Service(self._settings, self._log)
         try:
-            await service.store.open()
+            await service.open_store()
         except StoreRefused:
             await service.close(0)
             raise
         except StoreUnavailable as error:
             event("store_down", f"The store is down, and keyed requests get 503 until it is up: {error}", logging.ERROR)
         health = Health("", store_up=True)
-        watch_store(service.store, self._settings.store, health, self._tasks)
+        watch_store(service.store, service.engine.claimer.guard, self._settings.store, health, self._tasks)
         self._settling = Settling(service.store, self._settings, health)
         self._settling.start(self._tasks)
         return service

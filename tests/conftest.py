@@ -1,6 +1,8 @@
 import contextlib
 import json
+import shutil
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -93,6 +95,8 @@ def launch(start, tmp_path, upstream):
         if file is None:
             file = tmp_path / f"{name}.yaml"
             file.write_text(json.dumps({"upstream": upstream.url, "admin": {"token": TOKEN}, **settings}))
+        elif file.parent != tmp_path:  # as a user would save it, or it would have to name its store
+            file = Path(shutil.copy(file, tmp_path / f"{name}.yaml"))
         ports = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
         env = {"PYTHONWARNINGS": "default", **(env or {})}
         gateways.append(start(Gateway(file, tmp_path / f"{name}.log", *ports, *flags, env=env)))

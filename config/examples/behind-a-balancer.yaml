@@ -4,7 +4,7 @@
 # Turn the balancer's own retries off, and give it a long timeout. Its 502, 503 or 504 doesn't tell whether the API
 # got the request, so never put those in `release_on`.
 upstream: http://127.0.0.1:3000
-trusted_proxies: [10.0.0.0/8]   # the balancer in front of the gateway
+# trusted_proxies: [10.0.0.0/24]   # the balancer in front of the gateway, and nothing else
 routes:
   - name: payments
     path: /v1/**

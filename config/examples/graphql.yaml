@@ -2,14 +2,16 @@
 # GraphQL, which answers 200 even when nothing ran.
 #
 # So the rule looks into the body. A client that sends a query's hash is told that it is not known, and then runs the
-# full query under the same key. List only codes that your server gives before any resolver runs: in a request with
-# two mutations, the first may have acted.
+# full query under the same key. A batch frees its key only if none of its queries was known. Add only codes that your
+# server gives before any resolver runs: in a request with two mutations, the first may have acted.
 upstream: http://127.0.0.1:3000
 routes:
   - name: graphql
     path: /graphql
-    fingerprint: {ignore: [/query]}   # only with persisted queries, whose hash is compared instead
     release_on:
       - 401
       - 429
-      - {status: 200, json: /errors/0/extensions/code, in: [PERSISTED_QUERY_NOT_FOUND, UNAUTHENTICATED]}
+      - {status: 200, json: /errors/0/extensions/code, in: [PERSISTED_QUERY_NOT_FOUND]}
+      - {status: 200, json: /*/errors/0/extensions/code, in: [PERSISTED_QUERY_NOT_FOUND]}
+    # If every request has its query's hash, this lets a retry have the hash alone, or the query too:
+    # fingerprint: {ignore: [/query, /*/query]}

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../schema.json
 # Try the gateway on real traffic, with no risk.
+# Gives up: all protection where it only observes.
 #
 # Every request is forwarded at once, though a keyed body is read whole first. `oncegate report` then says what
 # enforcing would do. A retry that overlaps its first request is judged as if it had waited. Of a response, only its

@@ -1,12 +1,11 @@
 # yaml-language-server: $schema=../schema.json
 # A form that is clicked five times.
 #
-# One order is placed, and every click gets the same redirect, however the session cookie has changed meanwhile. After
-# a validation error or an expired login, the customer can go back and send the form again. The same id with other
-# fields gets a page that says that the form can't be sent again. URL-encoded and multipart forms both work.
+# One order is placed, and every click gets the same answer, however the session cookie has changed meanwhile. The same
+# id with other fields gets a page that says that the form can't be sent again. URL-encoded and multipart forms both work.
 #
-# CHECK `release_on` AGAINST YOUR APP. Each entry must mean that nothing was ordered. If a success can be a 200 page,
-# take the last one out, and have the app answer a validation error with 422.
+# Give each rendering of the form a new id, the one that shows validation errors too. A customer who goes back to the
+# old form and corrects it gets the gateway's page, unless you switch on the entry of `release_on` that fits your app.
 #
 # Two tabs that each loaded the form have two ids, and make two orders. So does going back to a page that is sent with
 # `Cache-Control: no-store`. To allow one order for each cart, put the cart's id in the field.
@@ -28,10 +27,11 @@ routes:
     fingerprint:             # the CSRF fields of Django, Flask-WTF, Rails and Laravel
       ignore: [form:csrfmiddlewaretoken, form:csrf_token, form:authenticity_token, form:_token]
     release_on:              # nothing was ordered, so the same form may be sent again
-      - 400                  # a stale CSRF token in Flask-WTF,
-      - 403                  # in Django,
-      - 419                  # in Laravel,
-      - 422                  # and in Rails, where it is also a validation error
+      - 403+body             # a stale CSRF token in Django
+      - 419                  # and in Laravel
       - 429
-      - {status: 302, redirect_to: /login}
-      - {status: 200, content_type: text/html}   # Django's form with its errors: ONLY if every success redirects
+      # Switch one of these on only if your app never gives that answer once it has ordered:
+      # - 400                # a stale CSRF token in Flask-WTF
+      # - 422                # a stale CSRF token or a validation error in Rails
+      # - {status: 302, redirect_to: /login}
+      # - {status: 200, content_type: text/html}   # Django's form with its errors, if every success redirects

@@ -5,7 +5,7 @@
 upstream: http://127.0.0.1:3000
 defaults:
   reconnect_for: 15s         # longer than the API takes to come back, and shorter than your clients' timeout
-  resend_reads: true         # leave this out if any GET of yours changes something
+  # resend_reads: true       # reads ride it out too; switch this on only if no GET of yours changes anything
 routes:
   # A request is sent again only if its transaction did not commit. Whatever its handler did outside that, such as an
   # e-mail or a call to a card processor, is done again: use an outbox table, or pass the Idempotency-Key on.

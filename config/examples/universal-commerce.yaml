@@ -9,15 +9,18 @@ routes:
   - name: checkout
     path: /checkout-sessions/**
     methods: [POST, PUT]
-    caller: {fields: [header:X-API-Key], stable: true}   # for OAuth, signatures or guests, use auth
+    require_key: true
+    key_scope: endpoint
+    # As it is, a retry must repeat all its credentials and its signature. For OAuth, or for requests that are signed
+    # anew each time, use `caller.auth`. If each platform has an API key, and nothing else tells its buyers apart:
+    # caller: header:X-API-Key
     errors:
       default:
         json: {code: "{code}", content: "{detail}"}
       4xx: {status: 400}
       5xx: {status: 503}
-      caller_unverified: {status: 401}
+      # caller_unverified: {status: 401}   # once you state a caller
       key_reused: {status: 409}
-      caller_changed: {status: 409}
       request_in_progress: {status: 409}
       response_not_stored: {status: 409}
       request_timeout: {status: 503}

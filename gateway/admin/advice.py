@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 from gateway.admin.views import View
-from gateway.core.callers.advice import advice_for, merged
+from gateway.core.advice import lines
+from gateway.core.advice.callers import cause_of, merged
+from gateway.core.advice.requests import SAYING_NOT_ACTED, about_dropped_forwarding
 from gateway.telemetry.observed import (
+    FORWARDING_DROPPED,
     NO_KEY,
     NOT_JUDGED,
     RETRY_SUCCEEDED,
@@ -30,23 +33,16 @@ _NOT_REFUSED = {
         "That is right where the API refuses duplicates itself",
     ),
 }
-# What happened, what to do, and the setting.
-_PLAIN: dict[str, tuple[str, str, str | None]] = {
-    "key_missing": ("had no key", "Have these clients send one, or let them through", "require_key: false"),
-    "key_invalid": ("had a key that is not valid", "Fix the clients, or the route's `key`", None),
-    "caller_unverified": ("had no identity that `caller` accepts", "Check the route's `caller`", None),
-    "request_too_large": ("had a body over the limit", "Raise `max_request_size`", None),
-    "response_not_stored": ("retried a request whose response was over the limit", "Raise `max_response_size`", None),
-    "request_in_progress": ("came while the first was running, and it outlasted their `wait`", "Raise `wait`", None),
-    "key_reused": (
-        "reused a key for a different request",
-        "If only a time or a signature differs, name it in `fingerprint.ignore`. Otherwise fix the clients",
-        None,
-    ),
+# What happened, and what to do, where the refusal has brought no advice of its own.
+_PLAIN = {
+    "key_missing": ("had no key", "Have these clients send one, or name where theirs is in `key`"),
+    "key_invalid": ("had a key that is not valid", "Fix the clients, or the route's `key`"),
+    "request_too_large": ("had a body over the limit", "Raise `max_request_size`"),
+    "response_not_stored": ("retried a request whose response was over the limit", "Raise `max_response_size`"),
+    "request_in_progress": ("came while the first was running, and it outlasted their `wait`", "Raise `wait`"),
     "outcome_unknown": (
         "retried a key whose outcome would be unknown",
         "A fence or a look-up in `settle` would answer these",
-        None,
     ),
 }
 
@@ -73,47 +69,39 @@ def report(routes: Mapping[str, Observed], *, examples: bool) -> list[View]:
 def _findings(observed: Observed) -> Iterator[tuple[str | Cause, View]]:
     findings = observed.findings.copy()
     for cause, refusals in sorted(observed.refusals.items(), key=lambda item: (-item[1].count, item[0])):
-        yield cause, _about_callers(cause, refusals)
+        yield cause, _about_refusals(cause, refusals)
         if not cause.enforced:
-            findings["key_reused" if cause.collision else "caller_changed"] -= refusals.count
+            findings[_code_of(cause)] -= refusals.count
     for name, count in sorted((+findings).items(), key=lambda item: (-item[1], item[0])):
         if name in _NOT_REFUSED:
-            yield name, _finding(name, count, what=_NOT_REFUSED[name][0], advice=_NOT_REFUSED[name][1])
+            yield name, _finding(name, count, *_NOT_REFUSED[name])
         else:
-            what, advice, setting = _PLAIN.get(name, (f"would get {name}", "See docs/errors.md", None))
-            yield name, _finding(name, count, what=f"would be turned away: they {what}", advice=advice, setting=setting)
-    if statuses := sorted(map(str, observed.got_past)):
-        named, own = " or ".join(statuses), observed.release_on
-        yield (
-            RETRY_SUCCEEDED,
-            _finding(
-                RETRY_SUCCEEDED,
-                observed.got_past.total(),
-                what=f"succeeded after a first {named}, and would not be sent",
-                advice=f"Only if the API has done nothing whenever it answers {named}, add that to `release_on`",
-                setting=f"release_on: [{', '.join([*own, *statuses])}]" if own else None,
-            ),
-        )
+            what, advice = _PLAIN.get(name, (f"would get {name}", "See docs/errors.md"))
+            yield name, _finding(name, count, f"would be turned away: they {what}", advice)
+    if statuses := sorted(observed.got_past):
+        what = f"succeeded after a first {' or '.join(map(str, statuses))}, and would not be sent"
+        advice = f"{SAYING_NOT_ACTED}. Or, if such an answer has a header of its own, put this in the route"
+        setting = lines.releasing(observed.release_on, statuses)
+        yield RETRY_SUCCEEDED, _finding(RETRY_SUCCEEDED, observed.got_past.total(), what, advice, setting)
+    if count := observed.forwarding_dropped:
+        what = "lost their forwarding headers, such as X-Forwarded-Proto, because `trusted_proxies` is empty"
+        peers = [peer for peer, _ in observed.untrusted_proxies.most_common(3)]
+        yield FORWARDING_DROPPED, _finding(FORWARDING_DROPPED, count, what, *about_dropped_forwarding(peers))
 
 
-def _finding(name: str, count: int, *, what: str, advice: str, setting: str | None = None) -> View:
+def _finding(name: str, count: int, what: str, advice: str, setting: str | None = None) -> View:
     return {"finding": name, "count": count, "what": what, "advice": advice, "setting": setting}
 
 
-def _about_callers(cause: Cause, refusals: Refusals) -> View:
-    names = " or ".join(name for name, _ in refusals.fields.most_common(10)) or "credentials"
-    callers = [caller for caller, _ in refusals.callers.most_common(6)]
-    what = f"their {names} changed between attempts"
-    if cause.collision:
-        what = f"their key had been used for another request, with another {names}"
-    if callers:
-        what += f" (callers {', '.join(callers)}{' and more' * (len(refusals.callers) > len(callers))})"
-    code = "key_reused" if cause.collision else "caller_changed"
-    setting = merged(refusals.settings)
-    return _finding(
-        "key_collision" if cause.collision else code,
-        refusals.count,
-        what=f"got {code}: {what}" if cause.enforced else f"would be turned away: {what}",
-        advice=advice_for(setting, refusals.fields),
-        setting=setting,
-    )
+def _code_of(cause: Cause) -> str:
+    return "key_reused" if cause.finding == "key_collision" else cause.finding
+
+
+def _about_refusals(cause: Cause, refusals: Refusals) -> View:
+    why = cause.words or cause_of(cause.finding, [name for name, _ in refusals.fields.most_common(10)])
+    if callers := [caller for caller, _ in refusals.callers.most_common(6)]:
+        why += f" (callers {', '.join(callers)}{' and more' * (len(refusals.callers) > len(callers))})"
+    fate = "would not be protected" if cause.finding == NO_KEY else "would be turned away"
+    what = f"got {_code_of(cause)}: {why}" if cause.enforced else f"{fate}: {why}"
+    advice, setting = merged(refusals.advice) if refusals.advice else ("See docs/errors.md", None)
+    return _finding(cause.finding, refusals.count, what, advice, setting)

@@ -8,6 +8,7 @@ from time import monotonic
 
 from gateway.admin.failures import Failures, Spell
 from gateway.admin.views import View
+from gateway.http.client.proxies import advice_about
 from gateway.telemetry.exposition import Report
 from gateway.telemetry.metrics import SILENT_AFTER
 
@@ -37,6 +38,7 @@ _CAUSES = {
     "pending": ("Writes are waiting for the store, so don't restart this gateway", "Writes waited for the store"),
     "restart": ("Changed settings need a restart", "Changed settings needed a restart"),
     "worker_died": ("A worker has died, and is being replaced", "A worker died, and was replaced"),
+    "resender": ("A proxy behind the gateway can send a request again", "A proxy could send a request again"),
     "draining": ("The gateway is stopping", ""),
     "settling": ("Settling unknown keys", "Settled unknown keys"),
     "held": ("Holding requests until the API is back", "Held requests until the API was back"),
@@ -153,6 +155,8 @@ def _of_the_api(report: Report) -> Iterator[Condition]:
         count = many(sum(silence.waiting for silence in silent.values()), "request")
         detail = f"{count} at {_some(silent)} for over {SILENT_AFTER:g} s, while others are answered"
         yield Condition("upstream_timeout", "warning", detail, _some(silent))
+    if resenders := sorted(report.metrics.resenders):
+        yield Condition("resender", "note", ". ".join(map(advice_about, resenders)), _some(resenders))
     if health.unfenced_routes:
         yield Condition("unfenced", "failing", f"On {_some(health.unfenced_routes)}", routes=health.unfenced_routes)
     waiting = f". {many(health.unknown_keys, 'unknown key')} will settle once it answers" * bool(health.unknown_keys)

@@ -30,6 +30,8 @@ _KINDS = {
     "headers": (list[str | tuple[str, str]] | dict[str, str], 'a list such as ["Name: value"]'),
 }  # fmt: skip
 _PAGE = re.compile(r'\s*\{\s*"records"\s*:\s*(?=\[)')  # an answer of the admin port
+# "#1042" may well be a key.
+_COMMENT = re.compile(r"\s*(?:(?:#+|--)(?:[ !]|\r?$)|//|/\*|```|#.*\s*[{\[])", re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 _TABLE = re.compile(r'STATE +STATUS |No records match|Key  +\S|.*\t|(.*[,;])?"?(?i:key)"?([,;]|\s*$)')
 _skip_value = json.JSONDecoder(parse_int=str).raw_decode
@@ -57,6 +59,12 @@ def entries_in(data: bytes, action: Action) -> list[Entry]:
         text = "\0"
     if "\0" in text:
         raise Declined("invalid", "The file is not text in UTF-8. Save it as that, and not as UTF-16 or a spreadsheet")
+    if comment := _COMMENT.match(text):
+        raise Declined(
+            "invalid",
+            f"Line {text.count(chr(10), 0, comment.end()) + 1} looks like a comment or a code fence, which the file "
+            "can't have. Remove it, or write the keys as a JSON list if that is one of them",
+        )
     if text.lstrip()[:1] not in ("{", "["):
         return _bare_keys(text, action)
     entries = []
@@ -130,10 +138,20 @@ def _entry(line: int, value: bytes, action: Action) -> Entry:
     return Entry(line, str(key), record_id, revision, _response(members), has_body)
 
 
+class _NotANumber(ValueError):
+    pass
+
+
+def _refuse_constant(name: str) -> None:
+    raise _NotANumber(f"it has {name}, which is not JSON, and which most clients can't read. Write null, or a number")
+
+
 def _members(value: bytes, known: tuple[str, ...], ignored: tuple[str, ...] = ()) -> Members:
     try:
+        pairs = json.loads(value, object_pairs_hook=tuple, parse_int=str, parse_constant=_refuse_constant)
         members = msgspec.json.decode(value, type=Members)
-        pairs = json.loads(value, object_pairs_hook=tuple, parse_int=str)
+    except _NotANumber:
+        raise
     except (ValueError, RecursionError):
         raise ValueError("it is not a JSON object") from None
     for what, some in (("it", pairs), ('"headers"', dict(pairs).get("headers"))):

@@ -28,6 +28,7 @@ _FOR_PRODUCTION = {
     "alerts": ("deploy/prometheus/alerts.yml", "Alerts for Prometheus."),
     "dashboard": ("deploy/grafana/dashboards/oncegate.json", "A dashboard for Grafana."),
     "systemd": ("deploy/systemd/oncegate.service", "A unit for systemd."),
+    "systemd-config": ("deploy/systemd/oncegate.yaml", "The config for that unit, with blanks to fill in."),
 }
 
 

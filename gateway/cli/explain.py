@@ -43,8 +43,11 @@ def check(config: Config = None, upstream: Upstream = None) -> None:
     """Report every mistake in a config file. It connects to nothing."""
     if config is None:
         fail("name the file to check: --config FILE", 2)
-    routes = len(Sources(config, {"--upstream": upstream}).load().routes)
+    sources = Sources(config, {"--upstream": upstream})
+    routes = len((settings := sources.load()).routes)
     print(printable(f"{config}: OK, with {routes} route{'' if routes == 1 else 's'}"))
+    if unnamed := sources.unnamed_store(settings):  # it may be started elsewhere, or with --store
+        print(printable(f"Started from here as it is, `oncegate run` would say: {unnamed}"))
 
 
 def schema() -> None:
@@ -171,6 +174,7 @@ def _fields(plan: Plan, request: Request) -> list[tuple[str, object]]:
             meaning = "harmless" if kind is Kind.HARMLESS else _COMPARED[rule.kind]
         else:
             used = name == rule.token if rule.kind == "jwt" else name in rule.fields
-            meaning = "names the caller" if used else "not looked at"
+            for_whom = rule.kind != "none" and name.label in rule.named(None, {}, request).fields
+            meaning = "names the caller" if used else "compared" if for_whom else "not looked at"
         lines.append((str(name), meaning))
     return lines

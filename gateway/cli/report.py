@@ -1,4 +1,4 @@
-"""`oncegate report`: who is refused as another caller, and what observe mode has found."""
+"""`oncegate report`: who is refused and what to do about it, and what observe mode has found."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ from gateway.config.showing import printable
 from gateway.config.values import Listen
 from gateway.telemetry.observed import Observed, Sighting
 
-_NOTHING = "Nobody has been refused as another caller, and no request has been seen on a route with `mode: observe`."
+_NOTHING = "No refusal has called for advice, and no request has been seen on a route with `mode: observe`."
 
 
 def report(
@@ -34,7 +34,7 @@ def report(
     config: Config = None,
     as_json: Json = False,
 ) -> None:
-    """Say who is refused as another caller, and what `mode: enforce` would do on the routes that are observed."""
+    """Say who is refused and what to do about it, and what `mode: enforce` would do on observed routes."""
     routes = _from_logs(logs) if logs else _from_gateway(admin, Sources(config).load_admin())
     if as_json:
         print(json.dumps(routes, indent=2))
@@ -43,8 +43,8 @@ def report(
     for route in routes:
         summary = f"{route['route']}, since {route['since'][:19]}Z:"
         if route["refused"]:
-            summary += f" {route['refused']:,} refused as another caller's."
-        if route["requests"] or not route["refused"]:
+            summary += f" {route['refused']:,} refused."
+        if route["requests"]:
             summary += (
                 f" {route['requests']:,} requests. {route['duplicates']:,} would be replayed, and "
                 f"{route['turned_away']:,} would be turned away."
@@ -52,7 +52,7 @@ def report(
         lines.append(summary)
         for one in route["findings"]:
             lines += [f"  {one['count']:,} {one['what']}.", f"    {one['advice']}{':' if one['setting'] else '.'}"]
-            lines += [f"      {one['setting']}"] if one["setting"] else []
+            lines += [f"      {part}" for part in (one["setting"] or "").splitlines()]
             lines += [f"    For example: {_example(seen)}" for seen in one["examples"]]
     if any(not one["examples"] for route in routes for one in route["findings"]):
         lines.append("For examples of each, give the log's files, or a --config that has admin.token.")
@@ -89,7 +89,7 @@ def _from_logs(files: list[Path]) -> list[View]:
                     except ValueError:
                         continue
                     understood = True
-                    if line.reason or line.advice or line.outcome.startswith("would_"):
+                    if line.reason or line.finding or line.untrusted_proxy or line.outcome.startswith("would_"):
                         found[line.route, line.rules].count(line)
                         latest[line.route] = max(latest.get(line.route, ("", "")), (line.time, line.rules))
         except OSError as error:

@@ -27,6 +27,7 @@ from gateway.config.values import (
 )
 from gateway.core.callers.rule import parse_field
 from gateway.core.identity.keys import parse_source
+from gateway.core.identity.token_claims import claim_pointer
 
 FieldText = Annotated[str, checked(parse_field)]
 Fields = Annotated[list[FieldText], listed(str), NOT_EMPTY]
@@ -38,7 +39,10 @@ class Jwt(Section):
     )
     public_key_file: File | None = setting(None, "A PEM public key or certificate: RSA, EC or EdDSA.")
     jwks_url: HttpUrl | None = setting(None, "Where the issuer publishes its keys.")
-    claim: Text = setting("sub", "The claim that names the caller.")
+    claim: Annotated[list[Annotated[Text, checked(claim_pointer)]], listed(str), NOT_EMPTY] = setting(
+        "sub",
+        "The claim that names the caller, or a list of claims that do so together. Each is a name or a `/pointer`.",
+    )
     issuer: Text | None = setting(None, "If set, `iss` must equal it.")
     audience: Text | None = setting(None, "If set, `aud` must hold it. If not, a retry's `aud` must be the first's.")
     from_: FieldText = Field(
@@ -79,7 +83,9 @@ class CallerSettings(Section):
     fields: Fields | None = setting(None, "The headers and cookies that name the caller.")
     jwt: Jwt | None = setting(None, "The caller is named in a token, which the gateway verifies.")
     auth: Auth | None = setting(None, "The gateway asks the API who the caller is.")
-    stable: Flag | None = setting(None, "Whether one person always has the same value. By default the names tell.")
+    stable: Flag | None = setting(
+        None, "Whether one person always has the same value. State it where a header's name doesn't tell."
+    )
 
     @model_validator(mode="after")
     def _one_rule(self) -> Self:

@@ -40,6 +40,7 @@ class Placement(NamedTuple):
     hosts: frozenset[bytes]
     instances: tuple[bytes, ...]
     reserved: frozenset[tuple[bytes, ...]]
+    trusts_proxies: bool
 
 
 def path_of(text: str) -> tuple[bytes, ...]:
@@ -60,7 +61,7 @@ def _as_list(value: str | list[str]) -> list[str]:
 
 
 def has_presets_key(settings: RuleSettings, preset: str | None) -> bool:
-    return preset is not None and settings.key == PRESET_SETTINGS[preset].key
+    return preset is not None and "key" in PRESETS[preset] and settings.key == PRESET_SETTINGS[preset].key
 
 
 def key_rule(settings: RuleSettings, preset: str | None = None, pattern: Pattern | None = None) -> KeyRule:
@@ -87,14 +88,12 @@ def caller_rule(settings: RuleSettings, key: KeyRule) -> CallerRule:
 
     stable = caller.stable is not False
     if jwt := caller.jwt:
-        claim = FieldName("claim", jwt.claim.encode())
-        return CallerRule(kind="jwt", stable=stable, fields=(claim,), harmless=harmless, token=parse_field(jwt.from_))
+        claims = tuple(FieldName("claim", claim.encode()) for claim in sorted(set(jwt.claim)))
+        return CallerRule(kind="jwt", stable=stable, fields=claims, harmless=harmless, token=parse_field(jwt.from_))
     if auth := caller.auth:
         return CallerRule(kind="auth", stable=stable, fields=(API_CALLER,), harmless=harmless, asks=(auth.url, auth.id))
     fields = tuple(map(parse_field, caller.fields or ()))
-    if caller.stable is None:
-        # Where equal requests of different people are the rule, a guard would have them block each other.
-        stable = is_stable(fields) or "content" in key.kinds or settings.fingerprint == "none"
+    stable = bool(is_stable(fields)) if caller.stable is None else caller.stable
     return CallerRule(kind="fields", stable=stable, fields=fields, harmless=harmless)
 
 
@@ -185,7 +184,7 @@ def compile_rules(settings: RuleSettings, place: Placement) -> Rules:
         route=place.name,
         path=place.path,
         host=place.pattern.host,
-        version=digest(place.path, show("", settings))[:4].hex(),
+        version=digest(place.path, show("", settings), place.trusts_proxies)[:4].hex(),
         mode=settings.mode,
         preset=preset,
         methods=frozenset(settings.methods),
@@ -193,6 +192,7 @@ def compile_rules(settings: RuleSettings, place: Placement) -> Rules:
             key=key,
             per_endpoint=settings.key_scope == "endpoint" or preset is not None or key.kinds != {"header"},
             subscription=tuple(map(parse_source, subscription)),
+            per_event_data=preset == "cloudevents" and has_presets_key(settings, preset),
             compares_content=settings.fingerprint != "none",
             ignore=_ignored(fingerprint),
             include=tuple(sorted(set(map(parse_field, fingerprint.include)))),
@@ -224,7 +224,9 @@ def compile_rules(settings: RuleSettings, place: Placement) -> Rules:
             entry if isinstance(entry, str) else entry.model_dump_json(by_alias=True, exclude_defaults=True)
             for entry in settings.release_on
         ),
+        fingerprint=fingerprint.model_dump(exclude_unset=True),
         empty_body=_empty_body(settings, settle),
+        empty_body_stated="empty_body" in settings.model_fields_set,
         retry_unknown=settings.on_unknown == "retry" and settle is None,
         forward_on_store_error=settings.on_store_error == "forward",
         max_request_size=settings.max_request_size,

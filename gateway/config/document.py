@@ -14,17 +14,28 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from gateway.config.showing import printable
+from gateway.core.advice.lines import BLANK
 
 Place = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\})?")
 # Outside comments and quotes, YAML would take these for part of a name or a value.
 _INVISIBLE = re.compile(rb"^[^#\"'\n]*(?:\xc2\xa0|\xe2\x80\x8b)", re.MULTILINE)
+# A shorter value is hidden only where it stands in quotes, since it may also be a word or a number of the message.
+_SHORTEST_SECRET = 4
 _JSON_SCALAR = re.compile(r"true|false|-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?")
+_FENCE = re.compile(rb"^(?:\xef\xbb\xbf)?(?:```|~~~)", re.MULTILINE)
+_TAB_INDENT = re.compile(rb"^ *\t[ \t]*[^\s#]", re.MULTILINE)
+_QUOTED = re.compile(r"""(?<!\w)(?:'[^']+'|"[^"]+")""")
+_WORD = re.compile(r"\w{3,}")
 _HINTS = {
-    "'\\t'": "; indent with spaces, not tabs",
+    "'\\t'": "; use spaces, not tabs",
     "mapping values are not allowed": "; check the indentation, and write header:Name with no space",
 }
+
+
+def _line_of(found: re.Match[bytes]) -> int:
+    return found.string.count(b"\n", 0, found.end()) + 1
 
 
 class Unquoted(str):
@@ -47,6 +58,7 @@ class Document:
         self._origins: dict[Place, int | str] = {}  # a line, or the name of a variable or flag
         self._mistakes: dict[Place, tuple[int, str]] = {}
         self._blanks: set[Place] = set()  # with nothing after their colon, not even `null`
+        self._variables: list[tuple[Place, str, str]] = []  # where each is used, how it is written, and its value
         if file:
             self._read(file)
 
@@ -77,7 +89,19 @@ class Document:
             where, origin = origin, 0
         else:
             where = f"{self._file}:{origin}" if origin else str(self._file or "")
-        self._mistakes[place] = origin, printable(": ".join(part for part in (where, name, message) if part))
+        parts = where, name, self._without_secrets(message, place)
+        self._mistakes[place] = origin, printable(": ".join(filter(None, parts)))
+
+    def _without_secrets(self, message: str, place: Place) -> str:
+        """A message may quote a variable's value or a part of it, in lower case or as a path. The console shows it."""
+        for used_at, variable, value in sorted(self._variables, key=lambda one: -len(one[2])):
+            if used_at[: len(place)] == place[: len(used_at)]:
+                for spelling in (value, repr(value)[1:-1], str(Path(value))) if len(value) >= _SHORTEST_SECRET else ():
+                    message = re.sub(re.escape(spelling), variable, message, flags=re.IGNORECASE)
+                for quoted in _QUOTED.findall(message):
+                    if any(word in value.lower() for word in _WORD.findall(quoted.replace(variable, "").lower())):
+                        message = message.replace(quoted, repr(variable))
+        return message
 
     def blanks(self) -> Iterator[Place]:
         """Settings that are written with no value, have got none from a flag or a variable, and have no mistake."""
@@ -97,8 +121,13 @@ class Document:
         try:
             content = file.read_bytes()
             if hidden := _INVISIBLE.search(content):
-                line = content.count(b"\n", 0, hidden.end()) + 1
-                self.complain((), "holds a no-break or zero-width space, as pasted text may: retype it", line)
+                self.complain(
+                    (), "holds a no-break or zero-width space, as pasted text may: retype it", _line_of(hidden)
+                )
+            if fence := _FENCE.search(content):
+                self.complain(
+                    (), "has a Markdown code fence, as text copied from a page may: remove that line", _line_of(fence)
+                )
             root = YAML(typ="safe", pure=True).compose(content)
             data = None if root is None else self._plain(root, ())
         except OSError as error:
@@ -106,6 +135,8 @@ class Document:
         except ReaderError as error:
             self.complain((), f"is not UTF-8 text (position {error.position}: {error.reason}); save it as UTF-8")
         except MarkedYAMLError as error:
+            if tab := _TAB_INDENT.search(content):
+                self.complain((), "is indented with a tab: YAML takes only spaces", _line_of(tab))
             hint = next((hint for sign, hint in _HINTS.items() if sign in str(error.problem)), "")
             problem = ", ".join(filter(None, (error.context, error.problem)))
             self.complain(
@@ -137,6 +168,8 @@ class Document:
             return None
         if isinstance(node, ScalarNode) and node.style is None and _JSON_SCALAR.fullmatch(node.value):
             return Unquoted(node.value)
+        if blank := BLANK.search(node.value):
+            self.complain(place, f"is still a blank: fill in {blank[1]}")
         return _VARIABLE.sub(lambda match: self._variable(match, place), node.value)
 
     def _mapping(self, node: MappingNode, place: Place) -> dict[str, Any]:
@@ -157,6 +190,8 @@ class Document:
 
     def _variable(self, match: re.Match[str], place: Place) -> str:
         name, default = match.groups()
+        if value := self._environment.get(name or ""):
+            self._variables.append((place, f"${{{name}}}", value))
         if match[0] == "$${":
             return "${"
         if name is None:

@@ -90,6 +90,26 @@ class Sources:
         assert settings
         return settings
 
+    def unnamed_store(self, settings: Settings, *, embedded: bool = False) -> str | None:
+        """Why the default store must not be made. Each replica, and each working directory, would get its own."""
+        store = settings.store
+        if "url" in store.model_fields_set or Path(str(store.location)).exists():
+            return None
+        if embedded:
+            why = "the gateway runs inside another server"
+        elif not settings.listen.is_loopback:
+            why = f"the gateway listens on {settings.listen}"
+        elif self.file and self.file.absolute().parent.resolve() != Path.cwd():
+            why = "the config file is not in the working directory"
+        else:
+            return None
+        return (
+            f"store.url: name the store, since {why}. Gateways that each made their own would run every key once "
+            "each. For several hosts or replicas, give a postgresql:// or redis:// URL that they all share. For one "
+            "host, give a file that lasts, as in sqlite:////var/lib/oncegate/oncegate.db. If this gateway has run "
+            "before, name the oncegate.db in the directory where it ran. --store and ONCEGATE_STORE set it too."
+        )
+
     def load_store(self) -> StoreSettings:
         return self._load_section("store", StoreSettings)
 

@@ -17,6 +17,7 @@ _WEBHOOK: dict[str, Any] = {
 
 _KEYS: dict[str, Any] = {
     "github": "header:X-GitHub-Delivery",
+    "gitlab": {"first_of": ["header:Idempotency-Key", "header:webhook-id"]},
     "shopify": {"first_of": ["header:X-Shopify-Webhook-Id", "header:X-Shopify-Event-Id"]},
     "stripe": "json:/id",
     "standard-webhooks": "header:webhook-id",
@@ -44,10 +45,11 @@ _MORE_THAN_AN_ACK: dict[str, list[Any]] = {
 PRESETS = {
     name: {"key": key, **_WEBHOOK, "release_on": _WEBHOOK["release_on"] + _MORE_THAN_AN_ACK.get(name, [])}
     for name, key in _KEYS.items()
-}
+} | {"webhook": _WEBHOOK}  # its route names the key
 
-# These senders give a message one id for all its subscriptions, and each subscription must get it.
+# These senders give a message one id for all its subscriptions or hooks, and each of those must get it.
 SUBSCRIPTIONS = {
+    "github": ["header:X-GitHub-Hook-ID"],
     "sns": ["header:x-amz-sns-subscription-arn"],
     "pubsub": ["header:x-goog-pubsub-subscription-name", "json:/subscription"],
 }

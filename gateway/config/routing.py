@@ -23,6 +23,7 @@ from gateway.config.schema import RouteSettings, Settings
 from gateway.config.settle_schema import SettleSettings
 from gateway.config.upstream_schema import UpstreamSettings
 from gateway.config.values import show_duration
+from gateway.core.callers.rule import FieldName, is_stable
 from gateway.core.identity.labels import parse_label, placeholders
 from gateway.core.identity.older.routes import OlderRoute
 from gateway.core.routing.patterns import Pattern, Router, parse_pattern
@@ -71,6 +72,7 @@ def plans(settings: Settings) -> list[Plan]:
             hosts=hosts_of(upstream),
             instances=instances_of(upstream),
             reserved=reserved,
+            trusts_proxies=bool(settings.trusted_proxies),
         )
         found.append(Plan(pattern, rules, compile_rules(rules, place), upstream))
     return found
@@ -127,6 +129,8 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
         for name, message in _conflicts(effective) if defaults else ():
             if name not in inherited:
                 yield ("routes", index, name), message
+        if route.preset == "webhook" and "key" not in route.model_fields_set:
+            yield ("routes", index, "preset"), "`webhook` needs the route's own `key`, as in `key: header:X-Event-Id`"
         pattern = parse_pattern(route.path, route.host_name)
         for name, message in (*_unknown_placeholders(route, pattern), *_without_effect(route, effective, route)):
             yield ("routes", index, name), message
@@ -146,7 +150,11 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
 
 def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:
     key = key_rule(settings)
-    if settings.mode != "off" and caller_rule(settings, key).kind == "credentials":
+    caller = caller_rule(settings, key)
+    stated = isinstance(settings.caller, CallerSettings) and settings.caller.stable is not None
+    if settings.mode != "off" and caller.kind == "fields" and not stated and is_stable(caller.fields) is None:
+        yield "caller", _stable_or_not(caller.fields)
+    if settings.mode != "off" and caller.kind == "credentials":
         advice = (
             "needs a stated `caller` (header:Name, cookie:name, jwt, auth or none), or users would block each other"
         )
@@ -165,6 +173,16 @@ def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:
         yield "methods", "HEAD needs a fingerprint, since its answer has no body for another method's replay"
     if "timeout" in settings.model_fields_set and settings.timeout > settings.give_up_after:
         yield "timeout", f"is longer than give_up_after ({show_duration(settings.give_up_after)}): raise that too"
+
+
+def _stable_or_not(fields: tuple[FieldName, ...]) -> str:
+    unclear = " and ".join(str(field) for field in fields if is_stable((field,)) is None)
+    return (
+        f"the name of {unclear} doesn't tell whether one person always sends the same value, so state `stable`. "
+        f"Write `{{fields: [{', '.join(map(str, fields))}], stable: false}}` if it can ever change between a request "
+        "and its retry, as a token does. Make that `true` only if it can't, "
+        "since a retry with a new value then runs again"
+    )
 
 
 def _without_effect(

@@ -102,7 +102,8 @@ class ResponseRule(Section):
     pointer: Annotated[str, checked(parse_pointer)] | None = Field(
         default=None,
         alias="json",
-        description="Where the response's JSON body must have a value. Only 64 KiB are looked into.",
+        description="Where the response's JSON body must have a value; `*` is every item of a list. "
+        "Only 64 KiB are looked into.",
     )
     in_: Annotated[list[Annotated[str, parsed(str, {"type": ["string", "number", "boolean"]})]], listed(str)] = Field(
         default=[], alias="in", description="The values that count. Without this, any value does."
@@ -127,7 +128,8 @@ OutcomeEntry = Annotated[Annotated[Status, VALUE] | Annotated[ResponseRule, MAPP
 OutcomeEntries = Annotated[list[OutcomeEntry], listed(OutcomeEntry)]
 
 # Each of these comes before any handler has acted. No 5xx does for sure: Varnish puts Retry-After on its own 503.
-_DID_NOT_ACT = "307+same-path 308 401 403 405 411 412+conditional 413 414 415 419 421 425 426 428 429 431"
+# Nor does an empty 403, which Spring's security filter gives when a handler has thrown.
+_DID_NOT_ACT = "307+same-path 308 401 403+body 405 411 412+conditional 413 414 415 419 421 425 426 428 429 431"
 
 
 class RuleSettings(Section):
@@ -162,7 +164,9 @@ class RuleSettings(Section):
     )
     timeout: Duration = setting("60s", "Answer 504 if no response has begun by then. A keyed request runs on.")
     give_up_after: Duration = setting(
-        "10m", "Hang up on an upstream that is silent this long. Its key is then unknown."
+        "10m",
+        "Hang up on an upstream that is silent this long, or that goes on sending this long after its client has left. "
+        "Its key is then unknown.",
     )
     reconnect_for: Annotated[float, duration("0s", "10m")] = setting(
         "3s", "How long into an outage requests [wait for the upstream](riding-out.md) to accept connections again."
@@ -181,7 +185,8 @@ class RuleSettings(Section):
     )
     empty_body: Annotated[str, one_of("hide_key", "chunked", "as_sent")] = setting(
         "hide_key",
-        "How a keyed request [with no body](proxies.md#requests-with-no-body) is sent. Or `chunked`, or `as_sent`.",
+        "How a keyed request [with no body](proxies.md#requests-with-no-body) is sent. Or `chunked`, or `as_sent`. "
+        "Unless you state it, it is `chunked` where a proxy has shown that it needs that.",
     )
     settle: Settle = setting("off", "A `fence` or a `lookup`, by which unknown keys [settle themselves](settling.md).")
     labels: Labels = setting({}, "Up to 8 values to keep with a key, as in `{reference: json:/reference}`.")

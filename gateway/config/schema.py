@@ -31,6 +31,8 @@ from gateway.config.values import (
 )
 from gateway.core.routing.patterns import parse_pattern
 
+DEFAULT_NAMESPACE = "oncegate"
+
 
 class TlsSettings(Section):
     cert_file: File = Field(description="The PEM certificate chain of `listen`. Without `tls`, it serves plain HTTP.")
@@ -70,11 +72,14 @@ class AdminSettings(Section):
 
 class StoreSettings(Section):
     url: Annotated[str, checked(parse_store_url)] = setting(
-        "sqlite:///oncegate.db", "Or `postgresql://`, `redis://`, `rediss://`, `redis+sentinel://`, `redis+cluster://`."
+        "sqlite:///oncegate.db",
+        "Or `postgresql://`, `redis://`, `rediss://`, `redis+sentinel://`, `redis+cluster://`. "
+        "The default is only for [a trial](stores.md#naming-the-store).",
     )
     namespace: Annotated[str, matching(r"[A-Za-z0-9_.:-]{1,64}", "1 to 64 letters, digits and _ . : -")] = setting(
-        "oncegate", "Gateways with the same namespace share their keys."
+        DEFAULT_NAMESPACE, "Gateways with the same namespace share their keys."
     )
+    new_namespace: Flag = setting(False, "Begin an empty namespace, though the store has keys in `oncegate`.")
     lease: Annotated[float, duration("100ms", "1h")] = setting(
         "10s", "A dead gateway's keys are unknown within one and a half of these."
     )

@@ -65,6 +65,13 @@ class Listen(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(word.lower().replace("-", "_"), list(choices), n=1)

@@ -5,6 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 import msgspec
 
+from gateway.core.advice.requests import about_no_key
 from gateway.core.errors import messages
 from gateway.core.http.request import Request, split_path
 from gateway.core.identity.documents import Body
@@ -64,7 +65,7 @@ def admit_head(rules: Rules, request: Request) -> Pass | Refuse | ReadBody:
         try:
             key = key_rule.find(request, None)
             if key is None:
-                return _to_generate(rules, request) if key_rule.generates else _without_key(rules)
+                return _to_generate(rules, request) if key_rule.generates else _without_key(rules, request)
             rules.caller.require(request)
         except Problem as problem:
             return Refuse(problem.detached())
@@ -79,7 +80,7 @@ def admit_body(rules: Rules, request: Request, body: Body, *, key_parts: list[st
     try:
         identity = identify(rules.identity, request, body, key_parts=key_parts)
         if identity is None:
-            return _without_key(rules)
+            return _without_key(rules, request)
         if key_parts is None and not identity.generated:
             rules.caller.require(request)
     except Problem as problem:
@@ -91,8 +92,10 @@ def _to_generate(rules: Rules, request: Request) -> Pass | ReadBody:
     return _TOO_LARGE if request.length > rules.max_request_size else ReadBody(None, keyless=True)
 
 
-def _without_key(rules: Rules) -> Pass | Refuse:
-    return Refuse(messages.key_missing(rules)) if rules.require_key else KEYLESS
+def _without_key(rules: Rules, request: Request) -> Pass | Refuse:
+    if not rules.require_key:
+        return KEYLESS
+    return Refuse(messages.key_missing(rules).because(about_no_key("key_missing", request, rules)))
 
 
 def refuse_target(request: Request, rules: Rules) -> None:

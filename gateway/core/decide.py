@@ -10,12 +10,15 @@ from enum import Enum, auto
 import msgspec
 from msgspec.structs import replace
 
-from gateway.core.callers.advice import Diagnosis, setting_for
-from gateway.core.callers.matching import SENDER, CallerMatch, guest_digest, may_give_a_session, rewritten_cookies
+from gateway.core.advice.callers import about_callers
+from gateway.core.advice.requests import about_an_unclear_status, about_another_request
+from gateway.core.callers.matching import GUEST, CallerMatch, may_give_a_session, rewritten_cookies
 from gateway.core.digest import digest, key_digest
 from gateway.core.errors import messages
 from gateway.core.facts import Facts, compare
 from gateway.core.identity.fingerprint import Comparison
+from gateway.core.identity.keys import is_only_random
+from gateway.core.identity.older.callers import guest_digest
 from gateway.core.life import State
 from gateway.core.problems import Problem
 from gateway.core.records import FORMAT, MOST_READ, DecodedRecord, Meta, failures_in
@@ -69,7 +72,6 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     reason: str
     record: DecodedRecord | None = None  # the one that it rests on
     problem: Problem | None = None  # the client's answer, under GIVE_UP and REFUSE
-    diagnosis: Diagnosis | None = None  # if the request was taken for another caller's
     takes_over: DecodedRecord | None = None  # under RUN, an unknown record
     history: Sequence[DecodedRecord] = ()  # under RUN, the released records that the new one carries on from
 
@@ -92,7 +94,8 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
     if found and match and state is State.COMPLETED and match.same_request and _may_be_the_caller(facts, match.caller):
         if found.response is None:
             return Decision(Step.LOAD, "the key has a response", found)
-        if match.caller.differs or found.meta.guest_digest:
+        its_own = last_attempt is LastAttempt.MAY_HAVE_ACTED and found.meta.request_id == facts.meta.request_id
+        if match.caller.differs or ((facts.caller.guest or found.meta.guest_digest) and not its_own):
             match = replace(match, caller=_after_cookie_rules(facts, found, match.caller))
         if not match.caller.differs:
             if found.response.body is None and not rules.preset:  # a 410 can end a webhook
@@ -129,16 +132,22 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
 
     # Another attempt has the key.
     if not match.same_request:
+        if state is State.IN_FLIGHT and found.meta.only_validates:
+            return _wait(progress, found, "a form with the key is being validated")
         if match.caller.same:
-            reason = "the caller has used the key for another request"
-            return Decision(Step.REFUSE, reason, found, messages.key_reused())
+            problem = messages.key_reused().because(about_another_request(facts.request))
+            return Decision(Step.REFUSE, "the caller has used the key for another request", found, problem)
         reason = "the key has been used here for another request, by a caller who may be the same person"
-        return Decision(Step.REFUSE, reason, found, messages.key_collision(), _diagnosis(facts, found, match))
+        return Decision(
+            Step.REFUSE, reason, found, messages.key_collision().because(about_callers(facts, found, match))
+        )
     if state is State.IN_FLIGHT:
         return _wait(progress, found, "the same request is running")
     if state is State.COMPLETED:
         reason = "the same request has been answered for a caller with other credentials, cookies or headers"
-        return Decision(Step.REFUSE, reason, found, messages.caller_changed(), _diagnosis(facts, found, match))
+        return Decision(
+            Step.REFUSE, reason, found, messages.caller_changed().because(about_callers(facts, found, match))
+        )
 
     # Nobody knows whether that attempt acted.
     token, same_caller = found.record.token, match.caller.same
@@ -151,6 +160,7 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
         reason = "an earlier attempt may have acted, but the route has on_unknown: retry"
         return _run(progress, records, Decision(Step.RUN, reason, takes_over=found, history=history))
     problem = messages.unknown(will_retry=False, status=found.record.status if same_caller else 0)
+    problem.diagnosis = about_an_unclear_status(found.record.status)
     return Decision(Step.REFUSE, "an earlier attempt may have acted, and a person must decide", found, problem)
 
 
@@ -228,11 +238,16 @@ def _after_cookie_rules(facts: Facts, found: DecodedRecord, caller: CallerMatch)
         rewritten = rewritten_cookies(facts.caller, found.response.headers, observed=facts.rules.mode == "observe")
         return replace(caller, differs=[field for field in caller.differs if field not in rewritten])
     # Two guests may pick the same key, and must not share a session.
-    if rule.kind == "credentials":
-        sender = facts.meta.guest_digest or guest_digest(facts.request, key_digest(facts.identity.key))
-        if sender != found.meta.guest_digest and may_give_a_session(found.response.headers, rule):
-            return replace(caller, differs=[SENDER])
+    if rule.kind == "credentials" and _may_be_another_guest(facts, found):
+        return replace(caller, differs=[GUEST]) if may_give_a_session(found.response.headers, rule) else caller
     return caller
+
+
+def _may_be_another_guest(facts: Facts, found: DecodedRecord) -> bool:
+    identity, address = facts.identity, found.meta.guest_digest
+    if found.record.version < FORMAT:
+        return bool(address) and address != guest_digest(facts.request, key_digest(identity.key))
+    return identity.from_content or not is_only_random(identity.key)
 
 
 def _can_be_settled(facts: Facts, unknown: Meta, has_fence: HasFence, *, same_caller: bool) -> bool:
@@ -243,13 +258,3 @@ def _can_be_settled(facts: Facts, unknown: Meta, has_fence: HasFence, *, same_ca
     if not (same_caller and isinstance(rule, LookupRule) and identity.lookup):
         return False
     return unknown.lookup_digest == digest(identity.lookup_values) or (unknown.lookup_digest is None and rule.covered)
-
-
-def _diagnosis(facts: Facts, found: DecodedRecord, match: Comparison) -> Diagnosis:
-    collision, first, ours = not match.same_request, found.meta.caller, facts.meta.caller
-    return Diagnosis(
-        collision,
-        differs=list(map(str, match.caller.differs)),
-        callers=[first.hex(), ours.hex()] if first not in (ours, b"") else None,
-        setting=setting_for(match.caller, facts.rules.caller, collision=collision),
-    )

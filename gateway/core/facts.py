@@ -7,14 +7,13 @@ from gateway.core.callers.matching import (
     SAME_CALLER,
     CallerMatch,
     field_digests,
-    guest_digest,
     match_fields,
 )
 from gateway.core.callers.rule import DEFAULT_RULE, Caller
 from gateway.core.digest import digest, key_digest
 from gateway.core.http.request import Request, site
+from gateway.core.http.selectors import PRECOGNITION
 from gateway.core.identity.fingerprint import Comparison, Identity
-from gateway.core.identity.keys import is_only_random
 from gateway.core.identity.older.formats import OlderFacts
 from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_ID_SCHEME, DecodedRecord, FenceContext, Meta, Search
 from gateway.core.rules import Rules
@@ -59,8 +58,8 @@ def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller)
     )
     if rules.host and not site(rules.host):
         meta.address = rules.host
-    if caller.guest and (identity.from_content or not is_only_random(identity.key)):
-        meta.guest_digest = guest_digest(request, key)
+    if PRECOGNITION in request.fields:
+        meta.only_validates = True
     if identity.lookup_values:
         meta.lookup_digest = digest(identity.lookup_values)
     if isinstance(rules.settle, FenceRule):

@@ -23,6 +23,9 @@ MAX_JUDGED = 64 * 1024
 _STATUS = re.compile(r"[2-5](?:[0-9][0-9x]|xx)")
 _PORT = re.compile(rb":[0-9]*$")
 _CONDITIONS = (b"if-match", b"if-none-match", b"if-unmodified-since")
+_ONLY_VALIDATED = re.compile(rb"^precognition: true\s", re.IGNORECASE | re.MULTILINE)
+# An empty body takes this much once it is compressed, at most.
+_EMPTY_WHEN_ZIPPED = 20
 _STATED = {b"acted": Outcome.ACTED, b"not-acted": Outcome.NOT_ACTED}
 
 
@@ -32,6 +35,7 @@ class Entry:
 
     statuses: range
     header: bytes | None = None  # that the response must have
+    has_body: bool = False
     same_path: bool = False
     conditional: bool = False  # the request must have had a precondition
     redirect_to: Pattern | None = None
@@ -50,8 +54,10 @@ def parse_entry(text: str) -> Entry:
     status, plus, condition = text.lower().partition("+")
     if plus and not TOKEN.fullmatch(condition):
         raise ValueError(
-            f"{text!r} needs a header's name, same-path or conditional after the '+', as in 409+retry-after"
+            f"{text!r} needs a header's name, body, same-path or conditional after the '+', as in 409+retry-after"
         )
+    if condition == "body":
+        return Entry(parse_statuses(status), has_body=True)
     if condition == "same-path":
         return Entry(parse_statuses(status), same_path=True)
     if condition == "conditional":
@@ -89,16 +95,18 @@ class OutcomeRules:
             for entry in entries:
                 for status in entry.statuses:
                     self._by_status.setdefault(status, []).append((entry, outcome))
-        self.body_statuses = {
-            status for status, rules in self._by_status.items() if any(entry.pointer for entry, _ in rules)
-        }
+        entries_of = [(status, entry) for status, rules in self._by_status.items() for entry, _ in rules]
+        self.body_statuses = {status for status, entry in entries_of if entry.pointer or entry.has_body}
+        self.reads_json = any(entry.pointer for _, entry in entries_of)
 
     def judge(self, request: Request, response: ResponseToJudge) -> Outcome:
-        """The first that applies: the API's word, a fence's 5xx, `release_on`, `unknown_on`. Otherwise it acted."""
+        """The first that applies: the API's word, a fence's 5xx, Precognition, `release_on`, `unknown_on`."""
         if response.stated is not None:
             return _STATED.get(response.stated.lower(), Outcome.AMBIGUOUS_RESPONSE)
         if self._fenced and response.status >= 500:
             return Outcome.AMBIGUOUS_RESPONSE
+        if b"recognition" in response.lines and _ONLY_VALIDATED.search(response.lines):
+            return Outcome.NOT_ACTED
         for entry, outcome in self._by_status.get(response.status, ()):
             if self._matches(entry, request, response):
                 return outcome
@@ -107,6 +115,12 @@ class OutcomeRules:
     def _matches(self, entry: Entry, request: Request, response: ResponseToJudge) -> bool:
         if entry.header:
             return bool(values_of(response.headers, entry.header))
+        if entry.has_body:
+            # Sinatra's json_csrf turns a handler's answer to such a request into this.
+            if response.body == b"Forbidden" and b"referer" in request.fields and b"origin" not in request.fields:
+                return False
+            empty = _EMPTY_WHEN_ZIPPED if values_of(response.headers, b"content-encoding") else 0
+            return response.body is None or len(response.body) > empty
         if entry.conditional:
             return any(name in request.fields for name in _CONDITIONS)
         if entry.same_path:
@@ -171,9 +185,20 @@ def _has_value(response: ResponseToJudge, pointer: Pointer, values: frozenset[st
     if body and values_of(response.headers, b"content-encoding"):
         body = unzip(body, MAX_JUDGED) or body
     try:
-        value = documents.lookup(documents.parse(body or b"")[0], pointer)
-        if value is None or value is documents.AMBIGUOUS:
-            return False
-        return not values or (value if isinstance(value, str) else documents.canonical(value, ()).decode()) in values
+        return all(_counts(value, values) for value in _at(documents.parse(body or b"")[0], pointer))
     except ValueError:
         return False
+
+
+def _at(value: object, pointer: Pointer) -> list[object]:
+    """A `*` stands for every item of a list, as in the answer to a batch."""
+    if "*" not in pointer:
+        return [documents.lookup(value, pointer)]
+    items, rest = documents.lookup(value, pointer[: pointer.index("*")]), pointer[pointer.index("*") + 1 :]
+    return [one for item in items for one in _at(item, rest)] if isinstance(items, list) and items else [None]
+
+
+def _counts(value: object, values: frozenset[str]) -> bool:
+    if value is None or value is documents.AMBIGUOUS:
+        return False
+    return not values or (value if isinstance(value, str) else documents.canonical(value, ()).decode()) in values

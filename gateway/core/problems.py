@@ -1,6 +1,8 @@
 """The gateway's own answers. core/errors/ has their words, and makes responses of them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import msgspec
 
 
 class Kind(NamedTuple):
@@ -35,6 +37,17 @@ KINDS = {
 }
 
 
+class Diagnosis(msgspec.Struct, frozen=True, gc=False):
+    """What the log, the report and the console tell the operator about a refusal. Its client sees none of it."""
+
+    finding: str  # the error's code, or key_collision
+    cause: str  # as in "12 got caller_unverified: their token had expired"
+    advice: str  # it ends with the sentence that leads to the setting, if there is one
+    setting: str | None = None  # from core/advice/lines.py
+    differs: list[str] = []  # the fields by which it was taken for another caller's
+    callers: list[str] = []  # the ids of the first caller and of this one, if they differ
+
+
 class Problem(Exception):
     """A refusal. `detail` says what happened and what to do, and never shows an address."""
 
@@ -45,6 +58,11 @@ class Problem(Exception):
         self.retry = KINDS[code].retry if retry is None else retry
         self.original_status = original_status
         self.to_sign_in: list[tuple[bytes, bytes]] = []  # the API's redirect to its login page, for a browser
+        self.diagnosis: Diagnosis | None = None
+
+    def because(self, diagnosis: Diagnosis | None) -> Self:
+        self.diagnosis = diagnosis
+        return self
 
     def detached(self) -> "Problem":
         """Drops its traceback and cause. Their frames would keep a request's body until the next collection."""

@@ -94,7 +94,7 @@ class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     lookup_digest: bytes | None = None  # a digest of the values of its look-up
     erased: bool = False
     # Format 2 ends here.
-    guest_digest: bytes = b""  # of the address and the program of a guest whose key another might pick
+    guest_digest: bytes = b""  # only in format 3, which told guests apart by their address and program
     # Format 3 ends here.
     caller_rule: bytes = b""  # the digest of the rule that was in force
     qualifiers: dict[bytes, bytes] = {}  # as in Identity
@@ -103,6 +103,7 @@ class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     as_sent: bytes = b""
     history: tuple[HistoryEntry, ...] = ()
     erased_token: bytes = b""  # the token that it had until it was erased, by which a fence knows the attempt
+    only_validates: bool = False  # so it will most likely release the key
 
 
 class StoredResponse(msgspec.Struct, array_like=True, gc=False):

@@ -14,7 +14,7 @@ class Rules:
     route: str
     path: str  # as written
     host: bytes | None
-    version: str  # it changes with any of the route's settings
+    version: str  # it changes with any of the route's settings, and with `trusted_proxies`
     mode: str
     preset: str | None
     methods: frozenset[str]
@@ -32,7 +32,9 @@ class Rules:
     resend_reads: bool
     outcomes: OutcomeRules
     release_on: tuple[str, ...]  # as it could be written, for advice that adds to it
+    fingerprint: dict[str, object]  # likewise
     empty_body: str  # never hide_key where the API needs the key
+    empty_body_stated: bool
     retry_unknown: bool
     forward_on_store_error: bool
     max_request_size: int

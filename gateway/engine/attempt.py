@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 from time import monotonic
 from typing import Self
 
 from msgspec.structs import replace
 
 from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.core.cut_answers import is_quick_to_judge, stops_midway
 from gateway.core.decide import LastAttempt
 from gateway.core.errors import messages
 from gateway.core.http.forwarding import Delivery, without_body
@@ -110,6 +112,10 @@ class Attempt:
     def _has_fence_or_lookup(self) -> bool:
         return bool(self._fence_id or self._keyed.facts.identity.lookup)
 
+    @property
+    def _resenders(self) -> set[str]:
+        return set() if self._rules.empty_body_stated else self._keyed.upstream.proxies.names
+
     # Sending, and listening
 
     async def send(self) -> None:
@@ -130,8 +136,32 @@ class Attempt:
         if exchange.delivery is Delivery.MAYBE_SENT and exchange.wire:
             await self._listen_past_timeout()
         if exchange.delivery is Delivery.ANSWERED:
-            await self._receive()
+            if exchange.done:
+                await self._receive()
+            else:
+                with self._limit_once_unread():
+                    await self._receive()
         self._trace.upstream_ended(self._started, exchange.status, exchange.server)
+
+    @contextlib.contextmanager
+    def _limit_once_unread(self) -> Iterator[None]:
+        """An upstream can send keep-alive comments for ever, and nobody could settle its key meanwhile."""
+        client, timers = self._sink.client, []
+
+        def start() -> None:
+            why = "the response went on for give_up_after, with nobody to read it"
+            timers.append(asyncio.get_running_loop().call_later(self._rules.give_up_after, self._exchange.abort, why))
+
+        if client.gone or self._sent_504:
+            start()
+        else:
+            client.on_leave = start
+        try:
+            yield
+        finally:
+            client.on_leave = None
+            for timer in timers:
+                timer.cancel()
 
     def _build(self) -> Exchange:
         facts, body = self._keyed.facts, self._keyed.body
@@ -139,7 +169,7 @@ class Attempt:
         extra = b"Content-Length: %d\r\n" % body.size if request.chunked else b""
         content = self._leases.chunks_while_held(self._lease, body) if body.file else bytes(body.data)
         if not content:
-            request, extra, content = without_body(request, self._rules.empty_body)
+            request, extra, content = without_body(request, self._rules.empty_body, self._resenders)
         if self._fence_id:
             extra += b"Oncegate-Attempt: %b\r\n" % self._fence_id
             if facts.identity.generated and b"idempotency-key" not in request.fields:
@@ -163,16 +193,29 @@ class Attempt:
                 await self._await_body()
             if says is not Outcome.ACTED:
                 self._recording = Recording(exchange.status, b"", None)
-            elif exchange.done and exchange.buffered <= IN_MEMORY:
-                self._unsent = exchange.take()
-                self._recording = self._to_store(Spool(self._unsent))
             else:
-                self._recording = self._to_store(await self._record_stream())
+                if exchange.done and exchange.buffered <= IN_MEMORY:
+                    self._unsent = exchange.take()
+                    whole: Spool | None = Spool(self._unsent)
+                else:
+                    whole = await self._record_stream()
+                if exchange.length is None and whole and await self._stops_midway(whole):
+                    exchange.failure = "the response has no length, and stops in the middle of its JSON or its gzip"
+                    return
+                self._recording = self._to_store(whole)
             if exchange.still_sending and (says is Outcome.ACTED or exchange.signs_in):
                 await exchange.finish_sending()
         except ResponseCut:
             return
         self._response_says = says
+
+    async def _stops_midway(self, body: Spool) -> bool:
+        headers = self._exchange.headers
+        if body.size != self._exchange.received:  # observe mode keeps only the start of a large body
+            return False
+        if not body.file and is_quick_to_judge(headers, bytes(body.data)):
+            return stops_midway(headers, bytes(body.data))
+        return await asyncio.to_thread(lambda: stops_midway(headers, body.view()))
 
     async def _small_body(self) -> bytes | None:
         """The whole body, if it is small enough to be judged. It stays in the exchange."""
@@ -302,7 +345,7 @@ class Attempt:
 
 def asking_for_a_readable_response(request: Request, rules: Rules) -> Request:
     """Where a rule looks into responses, they must come in a coding that we can read."""
-    if not rules.outcomes.body_statuses or b"accept-encoding" not in request.fields:
+    if not rules.outcomes.reads_json or b"accept-encoding" not in request.fields:
         return request
     coding = b"gzip" if b"gzip" in tokens(request.fields[b"accept-encoding"]) else b"identity"
     return replace(request, headers=[*without(request.headers, {b"accept-encoding"}), (b"Accept-Encoding", coding)])

@@ -16,6 +16,7 @@ from gateway.engine.leases import Lease, Leases
 from gateway.engine.metered_store import MeteredStore
 from gateway.store.contract import StoreUnavailable, Unreadable
 from gateway.store.encoding import decode_meta, is_small
+from gateway.store.namespaces import NamespaceGuard
 
 # After this many claims have failed in a row, the gateway says for this many seconds that it takes no new keys.
 _FAILURES, _FAILURES_COUNT_FOR = 3, 5.0
@@ -23,7 +24,8 @@ _TOO_MANY_PENDING = "too many writes are pending"
 
 
 class Claimer:
-    def __init__(self, storage: MeteredStore, leases: Leases, *, max_pending: int) -> None:
+    def __init__(self, storage: MeteredStore, leases: Leases, guard: NamespaceGuard, *, max_pending: int) -> None:
+        self.guard = guard
         self._storage = storage
         self._leases = leases
         self._max_pending = max_pending
@@ -31,7 +33,7 @@ class Claimer:
 
     def must_read_first(self, keyed: KeyedRequest) -> bool:
         """Nearly always the first claim does the reading. But a request that can't run may still get a replay."""
-        may_not_run = keyed.upstream.outage.since or self._leases.pending_writes or self._storage.is_nearly_full
+        may_not_run = keyed.upstream.outage.since or self._is_backed_up or self._storage.is_nearly_full
         return bool(may_not_run or keyed.format_1_key or keyed.facts.identity.alias)
 
     async def read_first(self, keyed: KeyedRequest) -> None:
@@ -78,6 +80,8 @@ class Claimer:
         """None if the key's records are not those that `run` rests on. The request then has the ones that are there."""
         if self._is_backed_up:
             raise StoreUnavailable(_TOO_MANY_PENDING)
+        if not self.guard.passed:  # the store was down when the gateway started
+            await self.guard.check()
         facts, leases = keyed.facts, self._leases
         claim = claim_for(facts, run, keyed.records, namespace=keyed.namespace, lease=int(leases.duration * 1000))
         asked_at = monotonic()

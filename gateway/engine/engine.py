@@ -22,6 +22,7 @@ from gateway.engine.replay import Replays
 from gateway.engine.settling.marks import NO_ECHO, Audit, RouteMarks
 from gateway.engine.settling.settler import Settler
 from gateway.store.contract import StoreUnavailable, Unreadable
+from gateway.store.namespaces import NamespaceGuard
 from gateway.telemetry.log import event
 from gateway.telemetry.metrics import Metrics
 
@@ -36,7 +37,12 @@ class Engine:
         self.outage_queue = OutageQueue(most=max_in_flight // 2)
         self.duplicates = WaitingDuplicates(storage)
         self.leases = Leases(storage, settings.store.lease, on_finished=self.duplicates.wake)
-        self.claimer = Claimer(storage, self.leases, max_pending=settings.limits.max_in_flight)
+        self.claimer = Claimer(
+            storage,
+            self.leases,
+            NamespaceGuard(storage.store, settings.store),
+            max_pending=settings.limits.max_in_flight,
+        )
         self._replays = Replays(storage)
         self._marks = RouteMarks(storage.store, self.namespace)
         self._audit = Audit(self._marks, metrics, workers=settings.workers)
@@ -155,8 +161,6 @@ class Engine:
 def _refusal(keyed: KeyedRequest, decision: Decision) -> Problem:
     """The client's answer. What the operator needs to know goes to the log."""
     facts, trace = keyed.facts, keyed.trace
-    if decision.diagnosis:
-        trace.diagnosis, trace.request, trace.rules = decision.diagnosis, facts.request, facts.rules
     if decision.step is Step.GIVE_UP:
         trace.attempts_spent = True
         message = "A request has used up its attempts, and none got an answer. It may be what stops the API"

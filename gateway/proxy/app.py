@@ -9,6 +9,7 @@ from gateway.aio.tasks import next_turn
 from gateway.config.routing import DEFAULT_ROUTE
 from gateway.config.schema import Limits
 from gateway.core.admission import KEYLESS, Pass, Refuse, admit_head, refuse_target
+from gateway.core.advice.requests import about_no_key
 from gateway.core.errors import messages
 from gateway.core.http.request import parse_request
 from gateway.core.problems import Problem
@@ -62,7 +63,7 @@ class Proxy:
         if self._traces_steps:
             trace.steps = []
         sink = ResponseSink(client, trace, request_id)
-        upload = None
+        request = upload = None
         self.in_flight += 1
         try:
             routes = self.routes
@@ -74,7 +75,9 @@ class Proxy:
             sink.rules, trace.path, trace.route = rules, request.path, rules.route
             if b"traceparent" in request.fields:
                 trace.traceparent = request.fields[b"traceparent"][0]
-            if self._traces_steps or rules.mode == "observe":
+            if request.lost_forwarding and not routes.trusted_proxies:
+                trace.untrusted_proxy = request.peer.address
+            if self._traces_steps or rules.mode == "observe" or trace.untrusted_proxy:
                 trace.request, trace.rules = request, rules
             if self.in_flight > self._max_in_flight and not self._budget.free_a_place():
                 raise messages.overloaded("has too many requests in flight")
@@ -82,6 +85,11 @@ class Proxy:
                 refuse_target(request, rules)
 
             upload = Upload(request, client, self._budget)
+            if route.respelt:
+                exact = IncomingRequest(request, routes.match_exactly(request), upload, self._body_worker, sink, trace)
+                if await exact.has_an_older_record(self._engine):
+                    route, rules = exact.route, exact.route.rules
+                trace.key = None
             step = admit_head(rules, request)
             if not isinstance(step, Pass):
                 incoming = IncomingRequest(request, route, upload, self._body_worker, sink, trace)
@@ -104,10 +112,12 @@ class Proxy:
                             raise messages.store_unavailable() from None
                         sink.reword = None
             elif step is KEYLESS and rules.mode == "observe":
-                trace.reason = NO_KEY
+                trace.reason, trace.diagnosis = NO_KEY, about_no_key(NO_KEY, request, rules)
             await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run(self._engine.outage_queue)
         except Problem as problem:
             sink.rules = sink.rules or self.routes.rules[-1]
+            if problem.diagnosis:
+                trace.diagnosis, trace.request, trace.rules = problem.diagnosis, request, sink.rules
             await sink.refuse(problem.detached())
         except StoreUnavailable as error:
             error.__traceback__ = None  # its frames hold the request's body

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gateway.core.admission import Protect, ReadBody, Refuse, admit_body, admit_size
+from gateway.core.admission import Protect, ReadBody, Refuse, admit_body, admit_head, admit_size
 from gateway.core.callers.rule import Caller
 from gateway.core.errors import messages
 from gateway.core.facts import Facts, facts_of
@@ -10,6 +10,8 @@ from gateway.core.http.request import Request
 from gateway.core.identity.older.formats import OlderFacts, format_1_key, older_facts
 from gateway.core.identity.older.routes import route_of
 from gateway.core.problems import Problem
+from gateway.core.records import FORMAT
+from gateway.engine.engine import Engine
 from gateway.engine.keyed import KeyedRequest
 from gateway.engine.sink import ResponseSink
 from gateway.proxy.body_worker import BodyWorker
@@ -69,6 +71,24 @@ class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
             sink=self.sink,
             trace=self.trace,
         )
+
+    async def has_an_older_record(self, engine: Engine) -> bool:
+        """0.3.0 matched routes exactly. A request that it has run stays with that route, which may find another key."""
+        step = admit_head(self.route.rules, self.request)
+        if self.route.rules.mode != "enforce" or not isinstance(step, ReadBody):
+            return False
+        try:
+            keyed = await self.identify(step, engine.namespace)
+        except Problem as problem:
+            if problem.retry:
+                raise
+            return False
+        if not keyed:
+            return False
+        keyed.facts.older = await self._older_facts(keyed.facts, None)
+        await engine.claimer.read(keyed)
+        found = keyed.decide().record
+        return bool(found and found.record.version < FORMAT)
 
     async def read_body(self) -> None:
         rules = self.route.rules

@@ -47,11 +47,12 @@ class Observation:
         self._rehearsal_trace = replace(trace, report=None)
 
     async def run(self, step: Refuse | ReadBody) -> None:
-        refused = step.problem.code if isinstance(step, Refuse) else await self._refusal_of_its_body()
-        if refused or isinstance(step, Refuse):
+        if refusal := step.problem if isinstance(step, Refuse) else await self._refusal_of_its_body():
             await self.forwarding.run(self._engine.outage_queue)
-            self._incoming.trace.outcome, self._incoming.trace.reason = "would_reject", refused
+            trace = self._incoming.trace
+            trace.outcome, trace.reason, trace.diagnosis = "would_reject", refusal.code, refusal.diagnosis
             return
+        assert isinstance(step, ReadBody)
         # The rehearsal runs beside the request, so that neither a slow store nor a wait holds it up.
         rehearsal = asyncio.create_task(self._rehearse(step))
         self.forwarding.exchange.keep_up_to = MAX_JUDGED
@@ -70,11 +71,11 @@ class Observation:
             rehearsal.cancel()
             self.forwarding.exchange.abort()
 
-    async def _refusal_of_its_body(self) -> str | None:
+    async def _refusal_of_its_body(self) -> Problem | None:
         try:
             await self._incoming.read_body()
         except Problem as problem:
-            return problem.detached().code
+            return problem.detached()
         return None
 
     async def _rehearse(self, step: ReadBody) -> tuple[str, str | None, int]:
@@ -89,6 +90,7 @@ class Observation:
         except Problem as problem:
             problem.detached()
             if not self.outcome:
+                trace.diagnosis = problem.diagnosis
                 first = keyed.decide().record if keyed and problem.code == "outcome_unknown" else None
                 return "would_reject", problem.code, first.record.status if first else 0
         except (NoStore, StoreUnavailable):

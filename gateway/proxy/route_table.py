@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import inf
 from time import monotonic
 
@@ -38,11 +38,12 @@ class Route(msgspec.Struct, frozen=True):
     fences: Fences
     lookup_server: Upstream | None
     older_routes: list[OlderRoute]  # all of them, since 0.3.0 may have chosen another
+    respelt: bool = False  # the request's path matches it only without its letter case or its ;parameters
 
 
 class RouteTable:
     def __init__(self, settings: Settings, before: "RouteTable | None" = None) -> None:
-        self._networks = settings.trusted_proxies
+        self.trusted_proxies = settings.trusted_proxies
         self.peer = lru_cache(maxsize=1024)(self._peer)
         self._upstreams: dict[UpstreamSettings | str, Upstream] = {}
         self._askers: dict[object, AuthCallers] = {}
@@ -58,13 +59,20 @@ class RouteTable:
             self._older_routes.append(plan.older_route)
             routes.append((plan.pattern, self._route(plan, before)))
         self.rules = [route.rules for _, route in routes]
+        self._guessing = {route.upstream for _, route in routes if not route.rules.empty_body_stated}
         self.names = [rules.route for rules in self.rules]
-        self.match = Matcher(routes[:-1], routes[-1][1]).match
+        matcher = Matcher(routes[:-1], routes[-1][1], respelt=partial(msgspec.structs.replace, respelt=True))
+        self.match, self.match_exactly = matcher.match, matcher.match_exactly
 
     @property
     def upstreams(self) -> list[Upstream]:
         """Those of the routes, without the servers that are only asked questions."""
         return [upstream for name, upstream in self._upstreams.items() if isinstance(name, UpstreamSettings)]
+
+    @property
+    def resenders(self) -> set[str]:
+        """The proxies that have shown themselves behind a route whose operator may not know of them."""
+        return {name for upstream in self._guessing for name in upstream.proxies.names}
 
     def _route(self, plan: Plan, before: "RouteTable | None") -> Route:
         settle, upstream = plan.rules.settle, self._upstreams[plan.upstream]
@@ -105,7 +113,7 @@ class RouteTable:
     def _peer(self, address: str, scheme: str) -> Peer:
         trusted = False
         with contextlib.suppress(ValueError):  # another ASGI server may listen on a Unix socket
-            trusted = any(ipaddress.ip_address(address) in network for network in self._networks)
+            trusted = any(ipaddress.ip_address(address) in network for network in self.trusted_proxies)
         return Peer(address.encode() or b"unknown", scheme.encode(), trusted)
 
     def start(self) -> None:

@@ -47,17 +47,13 @@ class Upload:
             self._turn.set_result(False)
 
     async def wait_for(self, turn: asyncio.Future[bool]) -> None:
-        """Waits to be examined. It gives up its turn if its room is needed, or if its client leaves."""
+        """Waits to be examined. It gives up its turn only if its room is needed, and not if its client leaves."""
         self._turn, self._behind, self._waiting_since = turn, 0.0, monotonic()
-        self.client.on_leave = self.give_way
         self._budget.stalled.add(self)
         try:
-            if self.client.gone:
-                self.give_way()
             if not await turn:
                 raise ClientLeft if self.client.gone else messages.overloaded("has too many large bodies to compare")
         finally:
-            self.client.on_leave = None
             self._budget.stalled.discard(self)
 
     def close(self) -> None:
@@ -81,12 +77,12 @@ class Upload:
 
     async def read_up_to(self, limit: int, trace: Trace) -> int:
         """The body's size, or as much as has come once that passes `limit`. `chunks` still gives all of it."""
-        if self.complete:
+        if self.complete and not self._unspooled:
             return self.spool.size
         spool, budget, started = self.spool, self._budget, monotonic()
         try:
-            while not self.complete:
-                chunk = self._unspooled = await self._next()
+            while self._unspooled or not self.complete:  # an earlier call may have stopped at a lower limit
+                chunk = self._unspooled = self._unspooled or await self._next()
                 size = spool.size + len(chunk)
                 if size > limit:
                     return size

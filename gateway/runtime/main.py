@@ -24,6 +24,7 @@ from gateway.runtime.sweeping import watch_store
 from gateway.runtime.worker import Worker
 from gateway.runtime.worker_pool import WorkerPool
 from gateway.store.contract import Store, StoreRefused, StoreUnavailable
+from gateway.store.namespaces import NamespaceGuard
 from gateway.store.opening import make_store
 from gateway.telemetry.exposition import Health, Report
 from gateway.telemetry.log import Log, event
@@ -34,6 +35,8 @@ class Gateway:
         self._sources = sources
         self._log = log
         self._settings = sources.load()
+        if mistake := sources.unnamed_store(self._settings):
+            raise ConfigError([mistake])
         self._tasks = Tasks()
         self._stop = asyncio.Event()
         self._interrupted_at = 0.0
@@ -64,7 +67,8 @@ class Gateway:
                 store = make_store(settings.store)
                 stack.push_async_callback(store.close)
                 stack.push_async_callback(self._tasks.cancel)
-                await self._open(store)
+                guard = NamespaceGuard(store, settings.store)
+                await self._open(store, guard)
                 workers = Worker(settings, self._log) if settings.workers == 1 else WorkerPool(settings)
                 await workers.start(listener)
                 self._workers = workers
@@ -74,7 +78,7 @@ class Gateway:
             admin = Server(make_admin(self, KeyAdmin(store, settings.store), settings.admin.token, self._log))
             await admin.start(admin_listener)
             stack.push_async_callback(admin.stop)
-            watch_store(store, settings.store, self.health, self._tasks)
+            watch_store(store, guard, settings.store, self.health, self._tasks)
             self._settling.start(self._tasks)
             self._tasks.keep(self._keep_looking)
             self._announce(*urls)
@@ -91,9 +95,12 @@ class Gateway:
             signal.signal(number, signal.SIG_IGN)
         event("stopped", "Stopped")
 
-    async def _open(self, store: Store) -> None:
+    async def _open(self, store: Store, guard: NamespaceGuard) -> None:
         try:
             await store.open()
+            await guard.check()
+            for doubt in store.unchecked:
+                event("store_unchecked", doubt, logging.WARNING)
             self.health.store_up = self.health.store_reached = True
         except StoreRefused as refusal:
             raise StartError(str(refusal)) from None

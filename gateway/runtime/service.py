@@ -42,6 +42,10 @@ class Service:
         self._metrics.expect(self.proxy.routes.names)
         self.proxy.routes.start()
 
+    async def open_store(self) -> None:
+        await self.store.open()
+        await self.engine.claimer.guard.check()
+
     def swap(self, routes: RouteTable) -> None:
         before, self.proxy.routes = self.proxy.routes, routes
         self._metrics.expect(routes.names)
@@ -63,6 +67,7 @@ class Service:
             for group in upstream.groups:
                 for name, state in group.states().items():
                     snapshot.add_instance(name, state)
+        snapshot.resenders = self.proxy.routes.resenders
         snapshot.fences = self.proxy.routes.fences.troubles()
         return snapshot
 

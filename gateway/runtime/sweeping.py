@@ -8,6 +8,7 @@ from functools import partial
 from gateway.aio.tasks import Tasks
 from gateway.config.schema import StoreSettings
 from gateway.store.contract import Store, StoreUnavailable, Vitals, observed
+from gateway.store.namespaces import NamespaceGuard
 from gateway.telemetry.exposition import Health
 from gateway.telemetry.log import event
 
@@ -18,10 +19,10 @@ _LOSSES = {
 }
 
 
-def watch_store(store: Store, settings: StoreSettings, health: Health, tasks: Tasks) -> None:
+def watch_store(store: Store, guard: NamespaceGuard, settings: StoreSettings, health: Health, tasks: Tasks) -> None:
     """In two loops, so that a slow sweep doesn't delay the news of an outage."""
     tasks.keep(partial(_keep_sweeping, store, settings, health))
-    tasks.keep(partial(_keep_beating, store, settings, health))
+    tasks.keep(partial(_keep_beating, store, guard, settings, health))
 
 
 async def _keep_sweeping(store: Store, settings: StoreSettings, health: Health) -> None:
@@ -39,10 +40,11 @@ async def _keep_sweeping(store: Store, settings: StoreSettings, health: Health) 
         await asyncio.sleep(min(settings.lease / 2, _SWEEP_EVERY if health.counted else 1))
 
 
-async def _keep_beating(store: Store, settings: StoreSettings, health: Health) -> None:
+async def _keep_beating(store: Store, guard: NamespaceGuard, settings: StoreSettings, health: Health) -> None:
     seen = Vitals()
     while True:
         try:
+            await guard.check()
             vitals = await store.vitals(settings.namespace)
             seen, trouble, health.store_reached = _look_for_losses(seen, vitals, health), vitals.refusal, True
         except StoreUnavailable as error:

@@ -39,7 +39,7 @@ class Worker:
 
     async def start(self, listener: socket.socket) -> None:
         with contextlib.suppress(StoreUnavailable):  # the main process has judged the store, and says so
-            await self._service.store.open()
+            await self._service.open_store()
         await self._server.start(listener)
         self.serving = 1
         # Requests make many short-lived objects and hardly a cycle; by default the collector costs a fifth of the CPU.

@@ -103,6 +103,11 @@ class Store(ABC):
         """Only after losing one can it have come back older."""
         return 0
 
+    @property
+    def unchecked(self) -> list[str]:
+        """What it could not find out about its server, once it is open, with what the operator should see to."""
+        return []
+
     def part_of(self, ref: Ref) -> Hashable:
         """Equal for keys that are on one server, and so fail together."""
         return None
@@ -155,6 +160,10 @@ class Store(ABC):
     @abstractmethod
     async def sweep(self, namespace: str) -> Census:
         """Notices lapsed leases and drops what has expired."""
+
+    async def has_beats(self, namespace: str) -> bool:
+        """Whether `vitals` has lately been called for it, by any gateway."""
+        return False
 
     @abstractmethod
     async def vitals(self, namespace: str) -> Vitals:

@@ -15,7 +15,6 @@ from typing import Any
 import msgspec
 
 from gateway.config.showing import printable
-from gateway.core.callers.advice import advice_for
 from gateway.core.identity import documents
 from gateway.telemetry.trace import Trace
 
@@ -42,6 +41,8 @@ class _Access(msgspec.Struct, gc=False, kw_only=True, omit_defaults=True):
     decision: str | None = None
     held_ms: float = 0.0
     attempts: int = 0
+    finding: str | None = None
+    cause: str | None = None
     differs: list[str] | None = None
     callers: list[str] | None = None
     advice: str | None = None
@@ -51,10 +52,14 @@ class _Access(msgspec.Struct, gc=False, kw_only=True, omit_defaults=True):
     release_on: tuple[str, ...] = ()
     rules: str | None = None
     client: str | None = None
+    untrusted_proxy: str | None = None
     trace_id: str | None = None
 
 
-_OF_A_SIGHTING = "time differs callers advice setting reason first_status release_on rules client".split()  # noqa: SIM905
+_OF_A_SIGHTING = (
+    "time", "finding", "cause", "differs", "callers", "advice", "setting", "reason", "first_status", "release_on",
+    "rules", "client", "untrusted_proxy",
+)  # fmt: skip
 
 
 def event(name: str, message: str, level: int = logging.INFO, **fields: object) -> None:
@@ -98,11 +103,12 @@ def _readable_line(trace: Trace, ended: str, trace_id: str | None) -> bytes:
     line += f" reason={trace.reason}" if trace.reason else ""
     line += f" trace={trace_id}" if trace_id else ""
     line += f" because {trace.decision}" if trace.decision else ""
+    below = []
     if why := trace.diagnosis:
-        line += f" differs={','.join(why.differs)}" if why.differs else ""
         line += f" callers={','.join(why.callers)}" if why.callers else ""
-        line += f" ({advice_for(why.setting, why.differs)}{f': {why.setting}' if why.setting else ''})"
-    return printable(line).encode()
+        below = [f"For the operator: {why.cause}. {why.advice}{':' if why.setting else '.'}"]
+        below += [f"  {part}" for part in (why.setting or "").splitlines()]
+    return "\n    ".join(map(printable, [line, *below])).encode()
 
 
 def _json_line(trace: Trace, ended: str, trace_id: str | None) -> bytes:

@@ -90,6 +90,7 @@ class Metrics:
         self.pending_writes = 0
         self.store_refusal: str | None = None  # why every new key fails
         self.observing: set[str] = set()  # routes
+        self.resenders: set[str] = set()  # proxies behind the gateway
         self.peers: dict[str, InstanceState] = {}
         self.fences: dict[str, FenceTrouble] = {}  # those whose last question failed, by URL
 
@@ -155,6 +156,7 @@ class Metrics:
             self.pending_writes += other.pending_writes
             self.store_refusal = self.store_refusal or other.store_refusal
             self.observing |= other.observing
+            self.resenders |= other.resenders
             self.fences |= other.fences
             for name, state in other.peers.items():
                 self.add_instance(name, state)

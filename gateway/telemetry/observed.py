@@ -1,21 +1,23 @@
-"""What observe mode has found on one route, and whom it refuses as another caller. Metrics and reports count alike."""
+"""What observe mode has found on one route, and the refusals that have advice. Metrics and reports count alike."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
+T = TypeVar("T")
+
 # Besides the codes of the errors that `enforce` would have given.
 WOULD_DIFFER, WOULD_SPARE, WOULD_BE_UNKNOWN, NO_KEY = "would_differ", "would_spare", "would_be_unknown", "no_key"
-NOT_JUDGED, RETRY_SUCCEEDED = "not_judged", "retry_succeeded"
+NOT_JUDGED, RETRY_SUCCEEDED, FORWARDING_DROPPED = "not_judged", "retry_succeeded", "forwarding_dropped"
 FINDINGS = (
     WOULD_DIFFER, WOULD_SPARE, WOULD_BE_UNKNOWN, NO_KEY, NOT_JUDGED, "key_missing", "key_invalid", "key_reused",
     "caller_changed", "caller_unverified", "outcome_unknown", "request_in_progress", "request_too_large",
     "response_not_stored",
 )  # fmt: skip
 # Clients choose the names of their fields.
-_MAX_DETAILS, _MAX_TEXT = 100, 1000
+_MAX_DETAILS, _MAX_TEXT = 100, 4000
 _EXAMPLES = 3
 
 
@@ -33,17 +35,23 @@ class Sighting(msgspec.Struct, kw_only=True):
     key: str | None = None
     client: str | None = None
     reason: str | None = None  # None under `mode: enforce`
+    # As in a Diagnosis:
+    finding: str | None = None
+    cause: str | None = None
     differs: list[str] | None = None
     callers: list[str] | None = None
-    advice: str | None = None  # if it was taken for another caller's
+    advice: str | None = None
     setting: str | None = None
+
+    untrusted_proxy: str | None = None
     first_status: int = 0
     release_on: tuple[str, ...] = ()  # the route's own, if its first status might be added
 
 
 class Cause(NamedTuple):
-    collision: bool
+    finding: str
     enforced: bool
+    words: str  # empty where they would name fields, so that those add up
 
 
 @dataclass(slots=True)
@@ -51,7 +59,7 @@ class Refusals:
     count: int = 0
     fields: Counter[str] = field(default_factory=Counter)
     callers: Counter[str] = field(default_factory=Counter)
-    settings: Counter[str] = field(default_factory=Counter)
+    advice: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # each with its setting
 
 
 @dataclass(slots=True)
@@ -64,6 +72,8 @@ class Observed:
     refusals: defaultdict[Cause, Refusals] = field(default_factory=lambda: defaultdict(Refusals))
     got_past: Counter[int] = field(default_factory=Counter)  # errors after which a retry succeeded
     release_on: tuple[str, ...] = ()
+    untrusted_proxies: Counter[str] = field(default_factory=Counter)
+    forwarding_dropped: int = 0
     examples: defaultdict[str | Cause, list[Sighting]] = field(default_factory=lambda: defaultdict(list))  # the latest
 
     def count(self, seen: Sighting) -> None:
@@ -72,13 +82,17 @@ class Observed:
         names: list[str | Cause] = [seen.reason] if seen.reason else []
         if seen.reason:
             self.findings[seen.reason] += 1
-        if seen.advice:
-            names = [cause := Cause((seen.reason or seen.outcome) == "key_reused", enforced=not seen.reason)]
-            refusals = self.refusals[cause]
+        cause = Cause(seen.finding or "", not seen.reason, "" if seen.differs else seen.cause or "")
+        if seen.finding and (cause in self.refusals or len(self.refusals) < _MAX_DETAILS):
+            names, refusals = [cause], self.refusals[cause]
             refusals.count += 1
             _count(refusals.fields, seen.differs or [])
             _count(refusals.callers, seen.callers or [])
-            _count(refusals.settings, [seen.setting] if seen.setting else [])
+            _count(refusals.advice, [(seen.advice or "", seen.setting)])
+        if seen.untrusted_proxy:
+            self.forwarding_dropped += 1
+            _count(self.untrusted_proxies, [seen.untrusted_proxy])
+            names.append(FORWARDING_DROPPED)
         if seen.first_status >= 400 > seen.status:
             self.got_past[seen.first_status] += 1
             self.release_on = seen.release_on
@@ -91,6 +105,8 @@ class Observed:
         self.outcomes += other.outcomes
         self.findings += other.findings
         self.got_past += other.got_past
+        self.untrusted_proxies += other.untrusted_proxies
+        self.forwarding_dropped += other.forwarding_dropped
         self.release_on = self.release_on or other.release_on
         for name, examples in other.examples.items():
             self.examples[name] = sorted(self.examples[name] + examples, key=lambda seen: seen.time)[-_EXAMPLES:]
@@ -99,10 +115,10 @@ class Observed:
             ours.count += theirs.count
             ours.fields += theirs.fields
             ours.callers += theirs.callers
-            ours.settings += theirs.settings
+            ours.advice += theirs.advice
 
 
-def _count(counter: Counter[str], texts: list[str]) -> None:
-    for text in texts:
-        if len(text) <= _MAX_TEXT and (text in counter or len(counter) < _MAX_DETAILS):
-            counter[text] += 1
+def _count(counter: Counter[T], details: list[T]) -> None:
+    for detail in details:
+        if detail in counter or (len(counter) < _MAX_DETAILS and len(str(detail)) <= _MAX_TEXT):
+            counter[detail] += 1

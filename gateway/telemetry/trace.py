@@ -6,8 +6,8 @@ from time import monotonic
 import msgspec
 from msgspec.structs import replace
 
-from gateway.core.callers.advice import Diagnosis
 from gateway.core.http.request import Request
+from gateway.core.problems import Diagnosis
 from gateway.core.rules import Rules
 from gateway.telemetry.observed import Sighting
 
@@ -22,14 +22,15 @@ class Trace(msgspec.Struct, gc=False):
     method: str = "-"
     path: bytes = b""  # without the query
     traceparent: bytes | None = None
-    # Only for spans, observe mode and refused callers: holding every request until it is logged would cost CPU.
+    # Only for spans, observe mode and advice: holding every request until it is logged would cost CPU.
     request: Request | None = None
     rules: Rules | None = None
     key: str | None = None
     outcome: str = "client_closed"  # until there is an answer
     status: int = 0
     decision: str | None = None  # why it was run, replayed or refused, in the words of core/decide.py
-    diagnosis: Diagnosis | None = None  # if it was refused as another caller's
+    diagnosis: Diagnosis | None = None  # if there is advice about its refusal
+    untrusted_proxy: bytes = b""  # its peer, if its forwarding headers were dropped since no proxy is trusted
     upstream_status: int = 0
     attempts: int = 0  # how often it was sent, at least where that took a wait or a second try
     attempts_spent: bool = False  # it has used up `settle.attempts`

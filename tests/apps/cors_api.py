@@ -19,5 +19,5 @@ async def pay(request):
 cors = {"allow_origins": [os.environ["ORIGIN"]], "allow_methods": ["POST"], "allow_credentials": True}
 app = Starlette(
     routes=[Route("/{rest:path}", pay, methods=["POST"])],
-    middleware=[Middleware(CORSMiddleware, allow_headers=["X-User", "X-Padding"], max_age=600, **cors)],
+    middleware=[Middleware(CORSMiddleware, allow_headers=["X-User-Id", "X-Padding"], max_age=600, **cors)],
 )

@@ -48,7 +48,7 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
         defaults={"wait": "0s", "max_request_size": 1000},
         routes=[
             {"path": "/strict", "require_key": True},
-            {"path": "/user", "caller": "header:X-User"},
+            {"path": "/user", "caller": "header:X-User-Id"},
             {"path": "/asks", "caller": {"auth": {"url": "/me", "id": "json:/id"}}},
             {"path": "/small", "max_response_size": 1},
             {"path": "/slow", "timeout": "500ms"},
@@ -57,7 +57,7 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
     )
     # Only a faulty network between them can make a browser's request malformed or slow.
     network = stack.enter_context(contextlib.closing(Relay(gateway.port)))
-    network.rewrite = lambda data: data.replace(b"X-User: mangled", b"Host: second").replace(b"x" * 999, b"")
+    network.rewrite = lambda data: data.replace(b"X-User-Id: mangled", b"Host: second").replace(b"x" * 999, b"")
     browser = stack.enter_context(chromium(tmp_path / "profile"))
     browser.get(pages[0])
     seen = set()
@@ -78,14 +78,14 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
         {"code": None, "retryAfter": None, "replayed": replayed} for replayed in (None, "true")
     ]
     reads("key_reused", "/pay", "a", size=2)
-    reads("caller_changed", "/pay", "a", X_User="bob")
+    reads("caller_changed", "/pay", "a", X_User_Id="bob")
     reads("key_missing", "/strict", False)
     reads("key_invalid", "/pay", "x" * 300)
     reads("caller_unverified", "/user")
     reads("auth_unavailable", "/asks")
     reads("request_too_large", "/pay", size=2_000_000)
     reads("headers_too_large", "/pay", X_Padding="x" * 9000)
-    reads("bad_request", "/pay", port=network.port, X_User="mangled")
+    reads("bad_request", "/pay", port=network.port, X_User_Id="mangled")
     reads("request_timeout", "/pay", size=999, port=network.port)
     reads("outcome_pending", "/settles?status=502")
     fetch("/small", "b"), reads("response_not_stored", "/small", "b")

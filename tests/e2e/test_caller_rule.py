@@ -76,7 +76,7 @@ def may_have_the_response(rule, first, second, *, random_key, sets):
     credentials = set(CREDENTIALS) - ({"X-Api-Key"} if "Origin" in first.fields else set())
     guest = not any(len(first.fields.get(name, "")) >= (16 if name in COOKIES else 1) for name in credentials)
     if not stated and not random_key and guest and sets and sets[0] not in HARMLESS:
-        changed |= differ("X-Forwarded-For", "User-Agent") | ({"address"} if first.address != second.address else set())
+        return False
     return not changed
 
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import jwt
 import pytest
 
-from tests.harness.client import Wire, encode
 from tests.harness.issuer import Issuer
 from tests.harness.processes import wait_for
 
@@ -79,7 +78,7 @@ def test_a_harmless_cookie_hides_no_other(launch):
         assert retry(gateway, *({"Cookie": line.format(n)} for n in range(2))) == "replay", line
 
 
-@pytest.mark.parametrize("caller", ["credentials", "header:X-Forwarded-Client-Cert"])
+@pytest.mark.parametrize("caller", ["credentials", {"fields": ["header:X-Forwarded-Client-Cert"], "stable": True}])
 def test_a_workload_is_known_by_its_spiffe_name_whichever_pod_it_is(launch, caller):
     gateway = launch(trusted_proxies=["127.0.0.1"], defaults={"caller": caller})
 
@@ -92,7 +91,7 @@ def test_a_workload_is_known_by_its_spiffe_name_whichever_pod_it_is(launch, call
     assert retry(gateway, pod("web", 1), pod("batch", 1)) == retry(gateway, pod("", 1), pod("", 2)) == other
 
 
-@pytest.mark.parametrize("caller", ["credentials", "none", "header:X-User"])
+@pytest.mark.parametrize("caller", ["credentials", "none", "header:X-User-Id"])
 def test_what_picks_the_operation_is_part_of_the_request_under_every_rule(launch, caller):
     fingerprint = {"include": ["header:X-Dry-Run", "cookie:shop"]}
     gateway = launch(trusted_proxies=["127.0.0.1"], defaults={"caller": caller, "fingerprint": fingerprint})
@@ -108,36 +107,39 @@ def test_what_picks_the_operation_is_part_of_the_request_under_every_rule(launch
         ("X-Dry-Run", "1", "1", "0"),
         ("Cookie", "shop=1", "shop=1; _ga=1", "shop=2"),
     ]:  # fmt: skip
-        first = {"X-User": "ann", name: one}
-        answers = [retry(gateway, first, {"X-User": "ann", **second}) for second in ({name: same}, {name: other}, {})]
+        first = {"X-User-Id": "ann", name: one}
+        answers = [
+            retry(gateway, first, {"X-User-Id": "ann", **second}) for second in ({name: same}, {name: other}, {})
+        ]
         assert answers == ["replay", "key_reused", "key_reused"], name
-    direct = {"X-User": "ann", "Host": "shop"}
+    direct = {"X-User-Id": "ann", "Host": "shop"}
     assert retry(gateway, direct, {**direct, "X-Forwarded-Host": "shop:443", "X-Original-URI": "/charges"}) == "replay"
 
 
 def test_a_guest_never_gets_another_guests_session(launch, upstream):
     gateway = launch()
 
-    def second_gets(first, second, cookie="sessionid", source=None, key=None):
+    def second_gets(headers, cookie="sessionid", key=None):
+        """A bare nginx in front makes any two guests look alike."""
         key = key or f"cart-{upstream.count}"
         upstream.handler = lambda got: got.respond(201, got.read(), [("Set-Cookie", f"{cookie}={uuid.uuid4()}")])
-        one = gateway.post(key=key, headers=first)
-        with Wire(gateway.port, source=source) as wire:
-            two = wire.send(encode("POST", "/charges", second, key=key)).answer()
+        one, two = (gateway.post(key=key, headers=headers) for _ in range(2))
         return "replay" if two.is_replay_of(one) else two.code
 
-    for shared in ({}, {"Cookie": "authjs.callback-url=https%3A%2F%2Fshop.example"}, {"Authorization": "Bearer null"}):
-        assert second_gets(shared, shared) == "replay"
-        assert second_gets(shared, shared, source="127.0.0.2") == "caller_changed"
-        for name in ("X-Forwarded-For", "X-Real-IP", "User-Agent"):  # from a proxy that nobody has listed as trusted
-            assert second_gets({**shared, name: "10.0.0.1"}, {**shared, name: "10.0.0.2"}) == "caller_changed"
-    assert second_gets({}, {}, cookie="AWSALB", source="127.0.0.2") == "replay"
-    assert second_gets({}, {}, source="127.0.0.2", key=uuid.uuid4()) == "replay"
-    for key in (f"add-to-cart-{uuid.uuid4()}", "addToCart_SKU42_BlueM"):
-        assert second_gets({}, {}, source="127.0.0.2", key=key) == "caller_changed"
     page = {"Origin": "https://shop.example", "X-Api-Key": "pk_" + "p" * 24}
-    assert second_gets(page, page, source="127.0.0.2") == "caller_changed"
-    assert second_gets(TOKEN, TOKEN, source="127.0.0.2") == "replay"
+    for guest in (
+        {},
+        {"Cookie": "authjs.callback-url=https%3A%2F%2Fshop.example"},
+        {"Authorization": "Bearer null"},
+        page,
+    ):
+        assert second_gets(guest) == "caller_changed"
+        assert second_gets(guest, cookie="AWSALB") == "replay"
+        assert second_gets(guest, key=uuid.uuid4()) == "replay"
+    assert second_gets({}, key="01JGXK3Z8Q5V7T2M9N4B6C1D0E") == "replay"
+    for key in (f"add-to-cart-{uuid.uuid4()}", "addToCart_SKU42_BlueM"):
+        assert second_gets({}, key=key) == "caller_changed"
+    assert second_gets(TOKEN) == "replay"
 
 
 def test_a_client_can_follow_a_307_to_another_endpoint_once(launch, upstream, store):
@@ -247,9 +249,9 @@ def test_a_session_cookie_that_the_response_rewrote_stands_in(launch, store, cal
         ("header:Authorization", False),
         ("header:X-Session-Id", False),
         ("cookie:who", False),
-        (["header:X-User", "cookie:who"], False),
-        ({"fields": ["header:X-User"], "stable": False}, False),
-        ("header:X-User", True),
+        (["header:X-User-Id", "cookie:who"], False),
+        ({"fields": ["header:X-User-Id"], "stable": False}, False),
+        ("header:X-User-Id", True),
         ({"fields": ["header:Authorization"], "stable": True}, True),
     ],
     ids=str,
@@ -257,7 +259,7 @@ def test_a_session_cookie_that_the_response_rewrote_stands_in(launch, store, cal
 def test_the_table_of_other_callers(launch, store, caller, stable):
     gateway = launch(store=store, defaults={"caller": caller})
     ann, bob = (
-        {"Authorization": name, "X-Session-Id": name, "X-User": name, "Cookie": f"who={name}"}
+        {"Authorization": name, "X-Session-Id": name, "X-User-Id": name, "Cookie": f"who={name}"}
         for name in ("ann", "bob")
     )
 
@@ -413,3 +415,32 @@ def test_a_hundred_equal_questions_make_one_call(launch, upstream, opaque):
             "x-forwarded-method": "POST", "x-forwarded-uri": "/pay?x",
         },
     )  # fmt: skip
+
+
+def test_what_tools_and_platforms_add_to_each_attempt_is_harmless(launch):
+    gateway = launch()
+    for name in (
+        "Postman-Token", "X-Turbo-Request-Id", "Request-Start-Time", "X-DD-Proxy-Request-Time-Ms", "Cf-Warp-Tag-Id",
+        "X-CF-InstanceID", "X-MS-ContainerApp-Revision-Name", "X-K8se-App-Name", "X-Firebase-AppCheck", "Cookie",
+    ):  # fmt: skip
+        assert retry(gateway, {**TOKEN, name: "GAESA=1"}, {**TOKEN, name: "GAESA=2"}) == "replay", name
+
+
+@pytest.mark.parametrize(
+    "rules", [{"key": {"first_of": ["header:Idempotency-Key", "content"]}}, {"fingerprint": "none"}]
+)
+def test_no_other_setting_makes_a_token_stable(launch, rules):
+    gateway = launch(defaults={"caller": "header:Authorization", **rules})
+    assert retry(gateway, {"Authorization": "old"}, {"Authorization": "new"}) == "caller_changed"
+
+
+def test_a_stated_caller_who_acts_for_another_tenant_gets_no_replay(launch):
+    gateway = launch(defaults={"caller": "header:X-Api-Key"})
+
+    def second_gets(name):
+        return retry(gateway, {"X-Api-Key": "app", name: "acme"}, {"X-Api-Key": "app", name: "globex"})
+
+    for name in ("Stripe-Account", "OpenAI-Organization", "X-Tenant", "X-Org-Slug", "X-User-Id", "X-Project-Id"):
+        assert second_gets(name) == "caller_changed", name
+    for name in ("X-Account-Token", "X-ForgeRock-TransactionId", "X-Tenant-Request-Time", "Authorization"):
+        assert second_gets(name) == "replay", name

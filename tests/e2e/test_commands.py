@@ -125,8 +125,8 @@ def test_explain_names_a_bad_length():
 def test_explain_gives_the_gateways_own_decision(launch):
     routes = [
         {"path": "/json", "key": "json:/id"},
-        {"path": "/strict", "key": "json:/id", "require_key": True, "caller": "header:X-User"},
-        {"path": "/user", "caller": "header:X-User"},
+        {"path": "/strict", "key": "json:/id", "require_key": True, "caller": "header:X-User-Id"},
+        {"path": "/user", "caller": "header:X-User-Id"},
         {"path": "/jwt", "caller": {"jwt": {"secret": "s" * 32}}},
         {"path": "/off", "mode": "off"},
     ]

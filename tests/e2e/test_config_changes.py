@@ -31,13 +31,13 @@ KEYS = [
 CALLERS = [
     "credentials",
     "none",
-    "header:X-User",
+    "header:X-User-Id",
     "header:X-Api-Key",
     "header:Authorization",
     "cookie:session",
-    ["header:X-User", "header:X-Api-Key"],
-    {"ignore": ["header:X-User", "cookie:ab"]},
-    {"fields": ["header:X-User"], "stable": False},
+    ["header:X-User-Id", "header:X-Api-Key"],
+    {"ignore": ["header:X-User-Id", "cookie:ab"]},
+    {"fields": ["header:X-User-Id"], "stable": False},
     {"fields": ["cookie:session"], "stable": True},
     {"jwt": {"secret": SECRET}},
     {"jwt": {"secret": SECRET}, "stable": False},
@@ -70,7 +70,7 @@ def request(number, query):
     headers = {
         **dict.fromkeys(("X-GitHub-Delivery", "x-amz-sns-message-id"), key),
         "X-Left": "a:b", "X-Right": number, "ce-source": "a", "ce-id": f"b:{number}",
-        "x-amz-sns-subscription-arn": "arn:1", "X-User": "ann", "X-Api-Key": "anns", "X-Mode": "live",
+        "x-amz-sns-subscription-arn": "arn:1", "X-User-Id": "ann", "X-Api-Key": "anns", "X-Mode": "live",
         "Authorization": "Bearer " + jwt.encode({"sub": "ann", "org": "acme"}, SECRET),
         "X-Other-Token": jwt.encode({"sub": "service"}, SECRET), "X-Forwarded-Host": "shop.example",
         "Cookie": "session=anns; ab=1, session=hidden",
@@ -108,17 +108,17 @@ def test_a_completed_or_running_request_never_runs_again(launch, upstream, stack
 
 
 def test_a_new_source_of_keys_still_gives_the_replay(launch, upstream, store):
-    gateway = launch(store=store, defaults={"caller": "header:X-User"})
-    first = gateway.post(headers={"X-User": "ann"})
+    gateway = launch(store=store, defaults={"caller": "header:X-User-Id"})
+    first = gateway.post(headers={"X-User-Id": "ann"})
     for rules in ({"key": {"first_of": ["header:Idempotency-Key", "json:/id"]}}, {"key_scope": "endpoint"}):
-        reload(gateway, {"defaults": {"caller": "header:X-User", **rules}})
-        assert gateway.post(headers={"X-User": "ann"}).is_replay_of(first)
-        assert not gateway.post(headers={"X-User": uuid.uuid4()}).replayed
+        reload(gateway, {"defaults": {"caller": "header:X-User-Id", **rules}})
+        assert gateway.post(headers={"X-User-Id": "ann"}).is_replay_of(first)
+        assert not gateway.post(headers={"X-User-Id": uuid.uuid4()}).replayed
 
 
-@pytest.mark.parametrize("caller", ["none", "header:X-User", "header:Authorization"])
+@pytest.mark.parametrize("caller", ["none", "header:X-User-Id", "header:Authorization"])
 def test_key_scope_and_fingerprint_can_change_together(launch, upstream, caller):
-    gateway, headers = launch(), {"X-User": "ann", "Authorization": "ann"}
+    gateway, headers = launch(), {"X-User-Id": "ann", "Authorization": "ann"}
     settings = list(itertools.product(["api", "endpoint"], ["none", "request"]))
     for number, change in enumerate(itertools.permutations(settings, 2), 1):
         for scope, fingerprint in change:

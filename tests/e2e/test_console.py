@@ -14,7 +14,7 @@ MARKUP = '<img src=x onerror="document.title=1"><b>key</b>'
 
 
 def test_looking_keys_up(launch, upstream, browser):
-    gateway = launch(routes=[{"path": "/hook", "replay": "status"}, {"path": "/a", "caller": "header:X-User"}])
+    gateway = launch(routes=[{"path": "/hook", "replay": "status"}, {"path": "/a", "caller": "header:X-User-Id"}])
     bodies = {"/markup": MARKUP.encode(), "/long": b"x" * 150_000, "/zipped": gzip.compress("paid é".encode())}
 
     def handler(got):
@@ -33,7 +33,7 @@ def test_looking_keys_up(launch, upstream, browser):
     ):
         gateway.post(target, key)
     for caller in ("ann", "bob"):
-        gateway.post("/a", "shared", headers={"X-User": caller}, body=f"for {caller}")
+        gateway.post("/a", "shared", headers={"X-User-Id": caller}, body=f"for {caller}")
     console = Console(browser, gateway)
     console.says("routes", "4 executed", "1 released")
     for token, words in (("", "Enter the admin token"), ("“token”", "curly quote"), ("wrong", "not the admin token")):

@@ -1,6 +1,7 @@
 """Three published contracts, each held to its rules on keys, and the settings that make that possible."""
 
 import json
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 
@@ -77,9 +78,11 @@ def test_the_agentic_commerce_protocol(recipe, upstream):
         assert refusal(answer := post("k", other)) == (422, "invalid_request", "idempotency_conflict")
         assert answer.header("Idempotency-Key") == "k" and not answer.header("Retry-After")
     assert api.charges == charges
-    for elsewhere in {"path": "/s1"}, {"path": "/s1/complete"}, {"agent": "two"}:
+    for elsewhere in {"path": "/s1"}, {"path": "/s1/complete"}:
         ran, again = post("k", **elsewhere), post("k", **elsewhere)
         assert ran.status == 201 and not ran.replayed and again.is_replay_of(ran)
+
+    assert refusal(post("k", agent="two"))[0] == 422 and post("its own", agent="two").status == 201
 
     api.plans = [(None, 500), (SAVED, 201)]
     assert [(answer.status, answer.replayed) for answer in (post("5xx"), post("5xx"))] == [(500, False), (201, False)]
@@ -95,17 +98,17 @@ def test_the_agentic_commerce_protocol(recipe, upstream):
 def test_the_universal_commerce_protocol(recipe, upstream):
     gateway = recipe("universal-commerce")
 
-    def send(method, path, key, quantity=1, platform="one", signature="a"):
-        headers = {"X-API-Key": platform, "Signature": signature}
+    def send(method, path, key, quantity=1, platform="one"):
+        headers = {"UCP-Agent": f'profile="https://{platform}.example"', "Request-Id": uuid.uuid4()}
         return gateway.request(method, f"/checkout-sessions{path}", key=key, headers=headers, body={"n": quantity})
 
-    for operation in ("POST", "", "a"), ("PUT", "/c1", "b"), ("POST", "/c1/complete", "c"):
+    for operation in ("POST", "", "a"), ("PUT", "/c1", "a"), ("POST", "/c1/complete", "a"):
         first = send(*operation)
-        assert first.status == 201 and send(*operation, signature="anew").is_replay_of(first)
+        assert first.status == 201 and send(*operation).is_replay_of(first)
         reused = send(*operation, quantity=2)
         assert (reused.status, reused.json.keys()) == (409, {"code", "content"})
     assert upstream.count == 3
-    assert not send("POST", "", "a", platform="two").replayed and send("POST", "", None).status == 201
+    assert send("POST", "", "a", platform="two").status == send("POST", "", None).status == 400
 
     assert rules_of("universal-commerce").ttl >= 86400
     for _, status, body in every_error("universal-commerce"):
@@ -293,7 +296,7 @@ def test_a_star_ignores_a_member_of_each_item(launch):
     assert batch("a").status == 201 and batch("b").replayed and batch("a", last=3).code == "key_reused"
 
 
-@pytest.mark.parametrize("caller", ["credentials", "header:X-User", "none"])
+@pytest.mark.parametrize("caller", ["credentials", "header:X-User-Id", "none"])
 def test_no_change_of_these_settings_runs_a_stored_key_again(launch, store, upstream, caller):
     changed = {"key_scope": "endpoint", "fingerprint": {"numbers": "value"}}
     included = {"key_scope": "endpoint", "fingerprint": {"include": ["header:X-Dry-Run"]}}
@@ -301,7 +304,7 @@ def test_no_change_of_these_settings_runs_a_stored_key_again(launch, store, upst
         {"path": "/charges", "host": "a", "caller": caller, **rules} for rules in ({}, changed, included)
     ]  # fmt: skip
     gateways = [launch(store=store, routes=[route]) for route in routes]
-    headers = {"X-User": "ann", "Host": "a", "Content-Type": "application/json"}
+    headers = {"X-User-Id": "ann", "Host": "a", "Content-Type": "application/json"}
     for number, one in enumerate(gateways):
         for body in '{"n": 1}', '{"n": 1.0}':
             key = f"key-{number}-{len(body)}"
@@ -334,9 +337,9 @@ def test_a_browser_gets_the_redirect_of_caller_auth_and_guests_share_no_cookie(l
 def test_a_session_cookie_that_changes_hands_is_asked_about_anew(launch, upstream):
     user = ["ann"]
     upstream.handler = lambda one: (
-        one.respond(200, b"", [("X-User", *user)]) if one.method == "GET" else upstream.default(one)
+        one.respond(200, b"", [("X-User-Id", *user)]) if one.method == "GET" else upstream.default(one)
     )
-    gateway = launch(defaults={"caller": {"auth": {"url": "/me", "id": "header:X-User"}}})
+    gateway = launch(defaults={"caller": {"auth": {"url": "/me", "id": "header:X-User-Id"}}})
     anns = gateway.post(headers={"Cookie": "sid=1"})
     user[0] = "bob"
     bobs, again = (gateway.post(headers={"Cookie": "sid=1"}) for _ in range(2))

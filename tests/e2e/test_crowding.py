@@ -128,7 +128,7 @@ def test_with_no_files_left_a_plain_client_is_turned_away(launch, stack):
     assert gateway.post().status == 201
 
 
-def test_a_cheap_body_overtakes_costly_ones_and_those_of_clients_who_left_are_skipped(launch, upstream, stack):
+def test_a_cheap_body_overtakes_costly_ones_and_one_whose_client_has_left_still_runs(launch, upstream, stack):
     gateway = launch()
     assert runs_and_replays(gateway, "starts the helper")
     (helper,) = children_of(gateway.pid)
@@ -138,13 +138,13 @@ def test_a_cheap_body_overtakes_costly_ones_and_those_of_clients_who_left_are_sk
     for key, options in [("first", costly), ("costly", costly), ("left", costly), ("cheap", {"body": "x" * 200_000})]:
         wires[key] = stack.enter_context(gateway.begin(key=key, **options))
         wait_for(lambda: gateway.metric("examining") == len(wires))
-    wires.pop("left").close()
-    wait_for(lambda: gateway.metric("examining") == len(wires))
+    (left := wires.pop("left")).socket.shutdown(socket.SHUT_WR)
+    assert left.file.read() == b""
     os.kill(helper, signal.SIGCONT)
     assert {wire.answer().status for wire in wires.values()} == {201}
     gateway.idle()
     order = [got.header("Idempotency-Key") for got in upstream.requests[1:]]
-    assert sorted(order[:2]) == ["cheap", "first"] and order[2:] == ["costly"]
+    assert sorted(order[:2]) == ["cheap", "first"] and sorted(order[2:]) == ["costly", "left"]
 
 
 def test_a_frozen_helper_has_a_deadline_and_does_not_outlast_the_drain(launch):

@@ -239,7 +239,9 @@ def test_killed_again_and_again_under_load_it_applies_nothing_twice(shop, launch
             how = hows[number % len(hows)]
 
             def final(how=how, number=number):
-                answer = gateway.post(f"/orders?how={how}", key=f"k{number}", body={"item": f"{how}.{number}"})
+                answer = gateway.post(
+                    f"/orders?how={how}", key=f"k{number}", headers={"X-Api-Key": "a"}, body={"item": f"{how}.{number}"}
+                )
                 return not answer.code and answer
 
             answers[how, number] = wait_for(final, 60, ignoring=IncompleteRead)

@@ -5,9 +5,8 @@ from selenium.common import WebDriverException
 
 from tests.harness import client
 from tests.harness.apps import Gunicorn, Puma
-from tests.harness.processes import ROOT, wait_for
-
-RECIPE = ROOT / "config/examples/purchase-form.yaml"
+from tests.harness.gateway import recipe_file
+from tests.harness.processes import wait_for
 
 
 @pytest.fixture(scope="module", params=["django", "rails"])
@@ -54,9 +53,8 @@ def remembered():
 def ann(browser, app, launch, tmp_path, remembered):
     """She is signed in, and has the form before her."""
     client.request(app.port, "GET", "/forget?orders")
-    (file := tmp_path / "c.yaml").write_text(
-        RECIPE.read_text().replace("/whoami,", "/whoami," + " cache: 1m," * remembered)
-    )
+    file = recipe_file("purchase-form", tmp_path, "- 422", "- {status: 302", "- {status: 200")  # as these shops allow
+    file.write_text(file.read_text().replace("/whoami,", "/whoami," + " cache: 1m," * remembered))
     ann = Customer(browser, launch("--upstream", app.url, file=file), app)
     browser.get(ann.gateway.url)
     ann.sends(then_sees="Buy")

@@ -50,10 +50,10 @@ def test_only_the_last_few_releases_are_kept(launch):
 
 
 def test_one_stable_callers_history_is_not_anothers(launch, store):
-    gateway = launch(store=store, defaults={"caller": "header:X-User"})
-    gateway.post(headers={"X-User": "ann"})
+    gateway = launch(store=store, defaults={"caller": "header:X-User-Id"})
+    gateway.post(headers={"X-User-Id": "ann"})
     gateway.admin("POST", "/keys/key-1/release")
-    gateway.post(headers={"X-User": "bob"})
+    gateway.post(headers={"X-User-Id": "bob"})
     assert {one["state"]: len(one["history"]) for one in records(gateway)} == {"released": 1, "completed": 0}
     assert gateway.admin("POST", "/keys/key-1/erase").status == 200  # only one record can be meant
 

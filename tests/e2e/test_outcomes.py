@@ -47,7 +47,7 @@ def test_the_first_rule_that_applies_decides(launch, upstream, store):
     assert (record["key"], record["original_status"]) == ("/?status=408", 408)
     assert "Original status  408" in gateway.keys("show", record["key"]).stdout
     assert gateway.keys("resolve", record["key"], "--status", "201", "--yes").returncode == 0
-    assert "original_status" not in gateway.post("/?status=502", "/?status=502", headers={"X-User": "eve"}).json
+    assert "original_status" not in gateway.post("/?status=502", "/?status=502", headers={"X-User-Id": "eve"}).json
 
 
 @pytest.mark.parametrize("header", ["If-Match", "If-None-Match", "If-Unmodified-Since"])
@@ -257,3 +257,60 @@ def test_a_path_prefix_that_no_target_climbs_out_of(launch, stack):
     ):
         assert gateway.post(target).code == gateway.request("GET", target).code == "bad_request", target
     assert fate(gateway, api, "/pay?status=307&Location=/v1/pay/") == "released"
+
+
+def test_an_empty_403_is_stored_and_one_with_a_body_frees_the_key(launch, upstream):
+    gateway = launch()
+    chunked = b"Transfer-Encoding: chunked\r\n\r\n"
+    nothing = gzip.compress(b"")
+    for key, (rest, runs) in enumerate([
+        (b"Content-Length: 0\r\n\r\n", 1), (chunked + b"0\r\n\r\n", 1),
+        (b"Content-Encoding: gzip\r\n%b%x\r\n%b\r\n0\r\n\r\n" % (chunked, len(nothing), nothing), 1),
+        (b"Content-Length: 2\r\n\r\nno", 3), (chunked + b"2\r\nno\r\n0\r\n\r\n", 3),
+    ]):  # fmt: skip
+        before, upstream.handler = upstream.count, lambda got, rest=rest: got.send(b"HTTP/1.1 403 X\r\n" + rest)
+        assert [gateway.post(key=key, headers={"Accept-Encoding": "br"}).status for _ in range(3)] == [403] * 3
+        assert (upstream.count - before, upstream.requests[-1].header("Accept-Encoding")) == (runs, "br")
+    upstream.handler = lambda got: got.respond(403, b"Forbidden")  # from Sinatra, once its handler has acted
+    assert [gateway.post(headers={"Referer": "https://other.example"}).replayed for _ in range(2)] == [False, True]
+
+
+def test_laravels_live_validation_is_never_taken_for_the_submit(launch, upstream):
+    def laravel(exchange):
+        if exchange.header("Precognition") and exchange.target == "/orders":
+            exchange.read(), upstream.gate.wait(30)
+            return exchange.respond(204, headers=[("Precognition", "true"), ("Precognition-Success", "true")])
+        return upstream.default(exchange)
+
+    gateway, upstream.handler = launch(defaults={"caller": "header:X-Api-Key"}), laravel
+    ann, validating = {"X-Api-Key": "ann"}, {"X-Api-Key": "ann", "Precognition": "true"}
+    with gateway.begin("/orders", headers=validating, body="a") as validation:
+        upstream.wait_for(1)
+        with gateway.begin("/orders", headers=ann, body="a") as submit:
+            wait_for(lambda: gateway.metric("waiting"))
+            upstream.gate.set()
+            assert (validation.answer().status, submit.answer().status) == (204, 201)
+    assert [gateway.post("/orders", "2", headers=one).status for one in (validating, validating, ann)] == [
+        204,
+        204,
+        201,
+    ]
+    # A route without that middleware acts.
+    assert [gateway.post("/plain", "3", headers=one).code for one in (validating, ann)] == [None, "key_reused"]
+
+
+@pytest.mark.parametrize("head", [b"200 OK\r\nContent-Type: text/event-stream", b"403 Forbidden"])
+def test_a_response_that_never_ends_is_given_up_once_nobody_reads_it(launch, upstream, head):
+    def for_ever(exchange):
+        exchange.send(b"HTTP/1.1 %b\r\nTransfer-Encoding: chunked\r\n\r\n" % head)
+        while not upstream.gate.wait(0.02):
+            exchange.send(b"3\r\n:\n\n\r\n")
+            beats.append(1)
+
+    beats, upstream.handler = [], for_ever
+    gateway = launch(defaults={"give_up_after": "1s", "wait": "0s"})
+    with gateway.begin():
+        wait_for(lambda: len(beats) > 75)
+        assert gateway.post().code == "request_in_progress"
+    wait_for(lambda: gateway.post().code == "outcome_unknown")
+    assert upstream.count == 1

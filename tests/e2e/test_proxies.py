@@ -68,7 +68,7 @@ def chain(launch, start, upstream, tmp_path):
     def chain(kind, line=""):
         proxy = start(kind(tmp_path, upstream, line))
         impatient = start(kind(tmp_path, upstream, line, timeout=1))
-        routes = [{"path": f"/{form}", "empty_body": form} for form in FORMS if form != "hide_key"]
+        routes = [{"path": f"/{form}", "empty_body": form} for form in FORMS]
         routes.append({"path": "/slow", "upstream": impatient.url})
         return Chain(launch(upstream=proxy.url, defaults={"methods": METHODS}, routes=routes), upstream)
 
@@ -180,3 +180,20 @@ def test_an_empty_body_can_go_out_chunked(launch, upstream):
         assert (got.header("Transfer-Encoding"), got.header("Content-Length"), got.body) == ("chunked", None, b"")
     gateway.post(body="x")
     assert (upstream.requests[-1].header("Content-Length"), upstream.connections) == ("1", 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rules"), [(Varnish, {}), (Caddy, {"settle": {"lookup": "/orders?key={key}"}, "wait": "0s"})]
+)
+def test_a_proxy_that_shows_itself_resends_nothing_under_default_settings(
+    launch, start, upstream, tmp_path, kind, rules
+):
+    gateway = launch(upstream=start(kind(tmp_path, upstream)).url, defaults=rules)
+    for key in range(2):
+        gateway.post("/", None, body="warm")
+        assert gateway.post("/capture?drop", key).status >= 500
+        assert [got.target for got in upstream.requests].count("/capture?drop") == key + 1
+        gateway.admin("POST", "/reload")
+    (event,) = gateway.events("proxy_resends")
+    (note,) = [one for one in gateway.admin("GET", "/status").json["conditions"] if one["cause"] == "resender"]
+    assert documented_line(kind) in event["message"] and note["detail"] == event["message"]

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import threading
+import uuid
 
 import pytest
 import stripe
@@ -37,7 +38,7 @@ def test_httpbin_answers_the_same_through_the_gateway(launch, start, tmp_path):
         ("POST", "/status/204"), ("POST", "/status/418"),
     ]:  # fmt: skip
         direct, passed = (client.request(to, method, target) for to in (port, gateway.port))
-        first, replay = (gateway.request(method, target, key=method + target) for _ in range(2))
+        first, replay = (gateway.request(method, target, key=key) for key in [uuid.uuid4()] * 2)
         assert replay.is_replay_of(first) and replay.header("Date"), target
         for answer in (passed, first):
             if target == "/gzip":

@@ -9,13 +9,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from tests.harness.gateway import recipe_file
 from tests.harness.issuer import Issuer
 from tests.harness.processes import ROOT, free_port, wait_for
 
 
 @pytest.fixture
-def recipe(launch, upstream):
-    return lambda name, **env: launch("--upstream", upstream.url, file=ROOT / f"config/examples/{name}.yaml", env=env)
+def recipe(launch, upstream, tmp_path):
+    return lambda name, *on, **env: launch("--upstream", upstream.url, file=recipe_file(name, tmp_path, *on), env=env)
 
 
 def test_payments_with_tokens_that_refresh(recipe, upstream, stack):
@@ -131,7 +132,7 @@ def test_first_write_wins_and_a_repeated_delete_gets_the_first_answer(recipe, up
             exchange.respond(201 if name else 400, name.encode())
 
     upstream.handler = api
-    gateway = recipe("natural-key")
+    gateway = recipe("natural-key", "release_on", "fingerprint")
     auth = {"X-Api-Key": "shop"}
     signups = [
         gateway.post("/users", None, headers=auth, body={"email": "zoë@example.com", "name": n})
@@ -247,7 +248,7 @@ def test_graphql_with_persisted_queries(recipe, upstream):
         exchange.respond(200, json.dumps({"data": 1} if b"mutation" in exchange.read() else missing).encode())
 
     upstream.handler = api
-    gateway = recipe("graphql")
+    gateway = recipe("graphql", "fingerprint")
     hashed = {"extensions": {"persistedQuery": {"version": 1, "sha256Hash": "ab"}}, "variables": {"amount": 5}}
     answers = [
         gateway.post("/graphql", body=body) for body in (hashed, {**hashed, "query": "mutation { pay }"}, hashed)
@@ -257,6 +258,20 @@ def test_graphql_with_persisted_queries(recipe, upstream):
         (True, False),
         (True, True),
     ]
+
+
+def test_a_batch_of_persisted_queries_that_are_not_known(recipe, upstream):
+    def api(exchange):
+        missing = {"errors": [{"extensions": {"code": "PERSISTED_QUERY_NOT_FOUND"}}]}
+        exchange.respond(
+            200,
+            json.dumps([{"data": 1} if "query" in one else missing for one in json.loads(exchange.read())]).encode(),
+        )
+
+    gateway, upstream.handler = recipe("graphql"), api
+    hashed, whole = [{"hash": "ab"}] * 2, [{"hash": "ab", "query": "mutation { pay }"}] * 2
+    answers = [gateway.post("/graphql", body=body) for body in (hashed, whole, whole)]
+    assert [("data" in one.json[0], one.replayed) for one in answers] == [(False, False), (True, False), (True, True)]
 
 
 @pytest.mark.parametrize("name", ["honest-503", "behind-a-balancer"])
@@ -276,7 +291,7 @@ def test_instances_of_which_one_is_up(launch, upstream, tmp_path):
 
 
 def test_an_apis_own_409_that_means_still_running(recipe):
-    gateway = recipe("own-409")
+    gateway = recipe("own-409", "release_on")
     for target, replayed in ("/v1/a?status=409&Retry-After=1", False), ("/v1/a?status=409", True):
         assert [gateway.post(target, target).replayed for _ in range(2)] == [False, replayed]
 
@@ -286,7 +301,7 @@ def test_a_dry_run_and_then_the_real_one(recipe, upstream):
         exchange.read()
         exchange.respond(200, b"%d" % upstream.count, [("X-Dry-Run", "1")] * bool(exchange.header("X-Dry-Run")))
 
-    gateway, upstream.handler = recipe("dry-run"), preview_or_pay
+    gateway, upstream.handler = recipe("dry-run", "release_on"), preview_or_pay
     preview, real, again, late = (
         gateway.post("/v1/a", headers=more) for more in ({"X-Dry-Run": 1}, {}, {}, {"X-Dry-Run": 1})
     )

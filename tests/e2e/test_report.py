@@ -1,10 +1,12 @@
 """From observe mode to a decision."""
 
 import json
+import re
 import uuid
 
 from ruamel.yaml import YAML
 
+from gateway.core.advice.lines import LINES
 from tests.harness.browser import Console
 from tests.harness.gateway import TOKEN, oncegate
 from tests.harness.processes import wait_for
@@ -14,10 +16,14 @@ def report_of(gateway):
     return oncegate("report", "--config", gateway.config, "--admin", gateway.admin_url).stdout
 
 
+def filled_in(setting):
+    return YAML(typ="safe").load(re.sub("<fill in a header.*?>", "x-ours", setting))
+
+
 def traffic(gateway, upstream):
     """Real duplicates, a changing header, a missing key, and a 503 and a 500 that retries get past."""
     statuses, run = {"/busy": [503, 201], "/flaky": [500, 201]}, uuid.uuid4().hex[:6]
-    upstream.handler = lambda got: got.respond(statuses.get(got.target, [201]).pop(0), got.read())
+    upstream.handler = lambda got: got.respond(statuses.get(got.target, [201]).pop(0), got.read(), [("X-Ours", 1)])
     sent = [("/twice", "a", {})] * 3 + [("/nonce", "b", {"X-Nonce": n}) for n in range(2)] + [("/keyless", None, {})]
     answers = []
     for target, key, headers in [*sent, *[("/busy", "c", {})] * 2, *[("/flaky", "d", {})] * 2]:
@@ -47,7 +53,7 @@ def test_the_report_names_what_would_go_wrong_and_its_advice_works(launch, upstr
     assert sorted(oncegate("report", gateway.log).stdout.splitlines()) == sorted(text.splitlines())
 
     (report,) = json.loads(oncegate("report", "--json", "-", stdin=gateway.output()).stdout)
-    advised = YAML(typ="safe").load("\n".join(one["setting"] for one in report["findings"] if one["setting"]))
+    advised = filled_in("\n".join(one["setting"] for one in report["findings"] if one["setting"]))
     answers = traffic(launch(routes=[{**route, **advised}]), upstream)
     assert [answer.status for answer in answers] == [201] * 6 + [503, 201, 500, 201]
     assert [answer.replayed for answer in answers[:5]] == [False, True, True, False, True]
@@ -60,8 +66,8 @@ def test_findings_are_of_the_present_rules_and_name_their_gap(launch, upstream, 
     settings = {**json.loads(gateway.config.read_text()), "admin": {"token": TOKEN, "listen": gateway.admin_port}}
     gateway.config.write_text(json.dumps(settings))
     (report,) = json.loads(oncegate("report", "--config", gateway.config, "--json").stdout)
-    advised = YAML(typ="safe").load(report["findings"][-1]["setting"])
-    assert advised == {"release_on": [*own, 500, 503]}
+    advised = filled_in(report["findings"][-1]["setting"])
+    assert advised == {"release_on": [*own, "500+x-ours", "503+x-ours"]}
     assert all(one["examples"] for one in report["findings"])
     assert not any(b"/nonce" in gateway.admin("GET", path, token=None).body for path in ("/report", "/status"))
     console = Console(browser, gateway)
@@ -118,8 +124,8 @@ def test_two_tenants_who_collide_lead_to_a_line_that_ends_it(launch, upstream, s
 
     first, refused = pay("a"), pay("b")
     line, text = led_to(gateway, refused)
-    assert (refused.code, line) == ("key_reused", "caller: {fields: [header:x-api-key], stable: true}")
-    assert "only if this value is never refreshed" in text
+    assert (refused.code, line) == ("key_reused", "caller: header:x-api-key")
+    assert "that is never refreshed, and header:x-nonce never picks a user" in text
     assert gateway.admin("GET", "/keys/1001").json["records"][0]["caller"] in text
     assert (pay("a", "same", 5).status, pay("b", "same", 5).code) == (201, "caller_changed")
 
@@ -143,35 +149,52 @@ def test_a_header_that_changes_leads_to_a_line_that_ends_it(launch, upstream, st
     assert pay().is_replay_of(first)
 
 
+def advice_after(gateway, key, one, other, **options):
+    """The first line of what the log gives for the second of two requests."""
+    before = len(gateway.events("request"))
+    gateway.post(key=key, headers=one), gateway.post(key=key, headers=other, **options)
+    wait_for(lambda: len(gateway.events("request")) == before + 2)
+    return gateway.events("request")[-1].get("setting")
+
+
 def test_advice_never_gives_away_a_credential_or_takes_a_clients_text_for_config(launch):
     gateway = launch()
     token = {"Authorization": "t" * 24}
-    for number, (name, value, setting) in enumerate([
-        ("Authorization", "", "caller: {fields: [header:authorization], stable: true}"),
-        ("X-Sub", "", "caller: {fields: [header:authorization, header:x-sub], stable: true}"),
-        ("Cookie", "cart=", None), ("Cookie", "session=", None),
-        ("X-Signature", "", None), ("Origin", "", None), ("X-Dry-Run", "", None), ("Cookie", "a],stable:true=", None),
+    for number, (name, value, is_a_block) in enumerate([
+        ("Authorization", "", True), ("X-Sub", "", True), ("Cookie", "cart=", True), ("Cookie", "session=", True),
+        ("X-Signature", "", True), ("Cookie", "a],stable:true=", True), ("Origin", "", False), ("X-Dry-Run", "", False),
     ]):  # fmt: skip
-        for attempt in range(2):
-            gateway.post(key=number, headers={**token, name: f"{value}{attempt}"})
-        wait_for(lambda: len(gateway.events("request")) == 2 * number + 2)  # noqa: B023
-        line = gateway.events("request")[-1]
-        assert line.get("setting") == setting and ("never refreshed" in line["advice"]) == bool(setting), name
+        setting = advice_after(gateway, number, {**token, name: f"{value}0"}, {**token, name: f"{value}1"})
+        assert setting == (LINES["auth"] if is_a_block else None), name
 
 
-def test_advice_leaves_out_nothing_that_may_tell_users_apart(launch):
+def test_a_short_form_leaves_out_nothing_that_may_tell_users_apart(launch):
     gateway = launch()
-    for number, (same, name, fields) in enumerate([
-        ({"Cookie": "_t=ann"}, "X-Org", None),
-        ({"X-T": "ann"}, "X-Org", None),
-        ({"X-Api-Key": "app", "Cookie": "_t=ann"}, "X-Org", None),
-        ({"X-Account": "7", "X-App-Version": "2"}, "X-Api-Key", "header:x-account, header:x-api-key"),
-        ({}, "X-Tenant-Id", "header:x-tenant-id"),
-        ({"X-Api-Key": "app"}, "X-Branch", "header:x-api-key, header:x-branch"),
+    for number, (same, name, line) in enumerate([
+        ({}, "X-Tenant-Id", None), ({"X-Api-Key": "app"}, "X-Branch", None), ({"X-Account": "7"}, "X-Api-Key", None),
+        ({"Cookie": "_t=ann"}, "X-Api-Key", None), ({"X-Signature": "s"}, "X-Api-Key", None),
+        ({"Origin": "https://shop.example"}, "X-Api-Key", None), ({"Authorization": "ann"}, "X-Api-Key", None),
+        ({"X-Api-Key": "app"}, "X-User-Id", "caller: [header:x-api-key, header:x-user-id]"),
+        ({"X-T": "ann"}, "X-Api-Key", "caller: header:x-api-key\nfingerprint: {include: [header:x-t]}"),
     ]):  # fmt: skip
-        for tenant in "ab":
-            gateway.post(key=number, headers={**same, name: tenant}, body=tenant)
-        wait_for(lambda: len(gateway.events("request")) == 2 * number + 2)  # noqa: B023
-        line = gateway.events("request")[-1]
-        assert line.get("setting") == (fields and f"caller: {{fields: [{fields}], stable: true}}"), same
-        assert ("Nothing else is then compared" in line["advice"]) == bool(fields)
+        setting = advice_after(gateway, number, {**same, name: "a"}, {**same, name: "b"}, body="another")
+        assert setting == line if line else setting.startswith(LINES["auth"]), same
+    only_one_has_it = advice_after(gateway, "last", {"X-Api-Key": "a", "X-User-Id": "1"}, {"X-Api-Key": "b"})
+    assert only_one_has_it.startswith(LINES["auth"])
+
+
+def test_refusals_that_are_right_still_show_a_way_out(launch):
+    gateway = launch()
+    for nonce in range(2):
+        gateway.post(key="soap", headers={"Content-Type": "text/xml"}, body=f"<Nonce>{nonce}</Nonce>")
+        gateway.post("/limited?status=503", "limited")
+        gateway.request("GET", "/", headers={"X-Forwarded-Proto": "https"})
+    text = report_of(gateway)
+    assert "build the envelope once" in text and "`RejectionStatusCode`" in text
+    assert "2 lost their forwarding headers" in text and "They came from 127.0.0.1" in text
+    assert "`trusted_proxies` is empty" in wait_for(lambda: gateway.events("forwarding_dropped"))[0]["message"]
+
+
+def test_a_line_in_an_older_log_is_not_passed_on():
+    old = {"route": "a", "outcome": "caller_changed", "status": 422, "advice": "Add this", "setting": "stable: true"}
+    assert "stable" not in oncegate("report", "-", stdin=json.dumps(old)).stdout

@@ -191,7 +191,7 @@ def test_an_api_that_dies_between_a_responses_head_and_its_body_is_not_seen_to(l
     ("plans", "body"), [([], b"from the handler"), ([(None, "drop")], b"from the handler"), ([(SAVED, "drop")], None)]
 )
 def test_a_client_with_no_key_gets_its_response_and_nothing_is_kept(launch, store, api, upstream, plans, body):
-    gateway = launch(store=store, routes=fenced(key=GENERATED, caller="header:X-Tenant"))
+    gateway = launch(store=store, routes=fenced(key=GENERATED, caller="header:X-Tenant-Id"))
     api.plans = list(plans)
     answer = gateway.post(key=None, body={"n": 1})
     assert (answer.status, answer.body, answer.replayed) == (201, body or SAVED["body"].encode(), False)

@@ -243,3 +243,61 @@ def test_placeholders_inside_a_segment_and_rules_for_each_method(launch, upstrea
     assert [gateway.request("DELETE", "/orders/7").replayed for _ in range(2)] == [False, True]
     assert [gateway.request(method, "/orders/7").status for method in ("POST", "PUT", "GET")] == [400, 400, 201]
     assert gateway.outcomes(route="PUT /orders/{id}") == {"key_missing": 1}
+
+
+def test_another_spelling_of_a_routes_path_orders_nothing_more(launch, upstream):
+    routes = [{"path": "/purchase", "key": "form:id"}, {"path": "/orders/{id}/pay", "key": "path:id"}]
+    gateway = launch(routes=[*routes, {"path": "/carts/{id}", "key": "path:id"}], defaults={"max_request_size": "1KiB"})
+    form = {"headers": {"Content-Type": "application/x-www-form-urlencoded"}, "body": "id=1"}
+    for first, *others in [
+        ("/Purchase", "/purchase", "/purchase;jsessionid=1"),
+        ("/orders;v=1/7/PAY;x", "/orders/7/pay", "/;x/orders/7;y/pay"),
+        ("/carts/7;jsessionid=1", "/carts/7", "/carts/7;jsessionid=2"),
+    ]:
+        answer = gateway.post(first, None, **form)
+        assert gateway.post(first, None, **form).is_replay_of(answer)
+        assert [gateway.post(other, None, **form).code for other in others] == ["key_reused"] * 2
+    assert upstream.count == 3
+
+
+def test_a_body_that_is_too_large_for_the_exact_route_reaches_the_respelt_one_whole(launch, upstream):
+    gateway = launch(routes=[{"path": "/upload", "max_request_size": "1MiB"}], defaults={"max_request_size": "1KiB"})
+    body = b"".join(b"%07d" % number for number in range(50_000))
+    chunked = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    assert gateway.post("/Upload", headers={"Transfer-Encoding": "chunked"}, body=chunked).status == 201
+    assert upstream.requests[0].body == body
+
+
+def test_one_github_delivery_reaches_each_of_two_hooks_once(launch, upstream):
+    gateway = launch(routes=[{"path": "/hook", "preset": "github"}])
+    answers = [
+        gateway.post("/hook", None, headers={"X-GitHub-Delivery": "d", "X-GitHub-Hook-ID": hook}) for hook in "1212"
+    ]
+    assert ([answer.replayed for answer in answers], upstream.count) == ([False, False, True, True], 2)
+
+
+@pytest.mark.parametrize("rules", [{}, {"fingerprint": {"ignore": ["/data/at", "/at"]}}])
+def test_cloudevents_with_one_id_and_other_data_all_arrive(launch, upstream, rules):
+    gateway = launch(routes=[{"path": "/hook", "preset": "cloudevents", **rules}])
+
+    def arrives(data, member="data"):
+        at = {"at": uuid.uuid4().hex} if rules and isinstance(data, dict) else {}
+        if member == "body":
+            headers = {"ce-source": "shop", "ce-id": "1", "ce-time": uuid.uuid4()}
+            answer = gateway.post("/hook", None, headers=headers, body=data | at if at else data)
+        else:
+            envelope = {"source": "shop", "id": "1", "time": uuid.uuid4().hex, member: data | at if at else data}
+            answer = gateway.post("/hook", None, body=envelope)
+        assert answer.status == 201
+        return not answer.replayed
+
+    assert all(arrives({"order": number, "of": "ann"}) for number in range(50))
+    assert not arrives({"of": "ann", "order": 1.0}) and not arrives({"order": 2, "of": "ann"}, "body")
+    assert arrives("text", "body") and not arrives("text") and not arrives("dGV4dA==", "data_base64")
+    assert arrives("b3RoZXI=", "data_base64") and arrives(None) and not arrives(None)
+
+
+def test_a_sender_with_no_preset_of_its_own(launch, upstream):
+    gateway = launch(routes=[{"path": "/hook", "preset": "webhook", "key": "json:/event"}])
+    answers = [gateway.post("/hook", None, headers={"X-Signature": n}, body={"event": "e", "try": n}) for n in range(2)]
+    assert (answers[1].replayed, answers[1].body, upstream.count) == (True, b"", 1)

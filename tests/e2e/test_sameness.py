@@ -142,7 +142,7 @@ def test_the_caller_guard_neither_runs_nor_leaks(launch, upstream, store):
     for other in ({}, {**ann, "Authorization": "Bearer bob"}, {**ann, "Cookie": "sid=2"}, {**ann, "X-Api-Key": "1"}):
         answer = gateway.post(headers=other, body="pay")
         assert (answer.status, answer.code) == (422, "caller_changed")
-        assert "`caller`" in answer.json["detail"] and first.json["id"] not in str(answer)
+        assert "`oncegate report`" in answer.json["detail"] and first.json["id"] not in str(answer)
     assert gateway.post(headers={"Authorization": "Bearer bob"}, body="pay more").code == "key_reused"
     assert gateway.post("/refunds", headers={"Authorization": "Bearer bob"}, body="pay").status == 201
     assert upstream.count == 2
@@ -160,17 +160,17 @@ def test_another_caller_waits_on_a_running_key_and_then_gets_nothing(launch, ups
 
 def test_stated_callers_are_independent_and_a_new_rule_never_runs_a_key_again(launch, upstream, store):
     before = launch(store=store)
-    before.post(key="old", headers={"X-User": "ann", "Cookie": "t=1"})
-    caller = {"fields": ["header:X-User", "cookie:t"], "stable": True}
+    before.post(key="old", headers={"X-User-Id": "ann", "Cookie": "t=1"})
+    caller = {"fields": ["header:X-User-Id", "cookie:t"], "stable": True}
     gateway = launch(store=store, routes=[{"name": "new", "path": "/charges", "caller": caller}])
-    assert gateway.post(key="old", headers={"X-User": "ann", "Cookie": "t=1"}).replayed
-    before.post(key="no cookie", headers={"X-User": "ann"})  # its record can't tell who that was
-    assert gateway.post(key="no cookie", headers={"X-User": "bob", "Cookie": "t=1"}).code == "caller_changed"
+    assert gateway.post(key="old", headers={"X-User-Id": "ann", "Cookie": "t=1"}).replayed
+    before.post(key="no cookie", headers={"X-User-Id": "ann"})  # its record can't tell who that was
+    assert gateway.post(key="no cookie", headers={"X-User-Id": "bob", "Cookie": "t=1"}).code == "caller_changed"
 
-    first = gateway.post(headers={"X-User": "ann", "Cookie": "t=1", "Authorization": "1"})
-    assert gateway.post(headers={"X-User": "ann", "Cookie": "x=9; t=1", "Authorization": "2"}).is_replay_of(first)
-    assert gateway.post(headers={"X-User": "bob", "Cookie": "t=1"}).body != first.body
-    for anonymous in ({"X-User": "ann"}, {"X-User": "", "Cookie": "t=1"}):
+    first = gateway.post(headers={"X-User-Id": "ann", "Cookie": "t=1", "Authorization": "1"})
+    assert gateway.post(headers={"X-User-Id": "ann", "Cookie": "x=9; t=1", "Authorization": "2"}).is_replay_of(first)
+    assert gateway.post(headers={"X-User-Id": "bob", "Cookie": "t=1"}).body != first.body
+    for anonymous in ({"X-User-Id": "ann"}, {"X-User-Id": "", "Cookie": "t=1"}):
         assert gateway.post(headers=anonymous).code == "caller_unverified"
     assert upstream.count == 4
 

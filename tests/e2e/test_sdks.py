@@ -49,16 +49,16 @@ def test_a_retry_after_a_timeout_gets_the_first_completion(sdk, upstream):
     upstream.gate.set()
     assert (create(**PROMPT).id, upstream.count) == ("joke 1", 1)
     assert upstream.requests[0].header("Authorization") == "Bearer sk-ann"
-    assert sdk("sk-bob")(**PROMPT).id == "joke 2"
-    assert create(**PROMPT, extra_headers={"Idempotency-Key": "another"}).id == "joke 3"
+    with pytest.raises((openai.UnprocessableEntityError, anthropic.UnprocessableEntityError)):
+        sdk("sk-bob")(**PROMPT)
+    assert create(**PROMPT, extra_headers={"Idempotency-Key": "another"}).id == "joke 2"
 
 
-def test_a_prompt_whose_stream_was_cut_runs_again(sdk, upstream):
+def test_a_prompt_whose_stream_was_cut_is_not_billed_again(sdk, upstream):
     upstream.handler = lambda exchange: complete(exchange, f"joke {upstream.count}", cut=upstream.count == 1)
     create = sdk()
     with pytest.raises(Exception, match=r"(?i)connection"), create(**PROMPT, stream=True) as stream:
         list(stream)
-    for _ in range(2):
-        with create(**PROMPT, stream=True) as stream:
-            assert [event.id for event in stream] == ["joke 2"]
-    assert upstream.count == 2
+    with pytest.raises(Exception, match="may have reached"):
+        create(**PROMPT, stream=True)
+    assert upstream.count == 1

@@ -16,7 +16,7 @@ import trustme
 from gateway.store.contract import StoreRefused
 from gateway.store.redis import fitness
 from tests.harness.gateway import refusal
-from tests.harness.postgres import Postgres
+from tests.harness.postgres import PgBouncer, Postgres
 from tests.harness.processes import wait_for
 from tests.harness.redis import Redis, SentinelGroup
 from tests.harness.relay import Relay
@@ -290,3 +290,44 @@ def test_responses_are_compressed_and_come_back_whole(launch, own_redis, size, k
     first, again = (gateway.post(f"/?size={size}") for _ in range(2))
     assert again.is_replay_of(first) and len(again.body) == size
     assert (own_redis("STRLEN", *own_redis.records()) < 1000) == (size < 1024 * 1024)
+
+
+def test_what_a_managed_redis_hides_is_named(launch, start, tmp_path):
+    server = start(Redis(tmp_path, 'rename-command CONFIG ""'))
+    with socket.create_connection(("127.0.0.1", server.port)) as replica:
+        replica.sendall(b"SYNC\r\n")
+        wait_for(lambda: server("INFO", "replication")["connected_slaves"])
+        hidden, portless = (line["message"] for line in launch(store={"url": server.url}).events("store_unchecked"))
+    assert "appendfsync could not be checked" in hidden and "synced on every write" in hidden
+    assert "replica with no port" in portless and "synchronous replication" in portless
+    assert not launch(store={"url": start(Redis(tmp_path)).url}).events("store_unchecked")
+
+
+@pytest.mark.parametrize("had_the_file", [True, False])
+def test_the_advice_for_a_redis_with_no_append_only_file_loses_nothing_and_lasts(start, tmp_path, had_the_file):
+    server = start(Redis(tmp_path, *[] if had_the_file else ["appendonly no"]))
+    config = server.folder / "redis.conf"
+    server("SET", "kept", 1)
+    if had_the_file:
+        server.kill()
+        config.write_text(config.read_text() + "appendonly no\n")
+        server.start()
+
+    said = refusal("--store", server.url)
+    indented = [line.strip() for line in said.splitlines() if line.startswith("  ")]
+    config.write_text(config.read_text() + "\n".join(line for line in indented if not line.startswith("redis-cli")))
+    assert "If its data directory has an appendonlydir" in said
+    if not (server.folder / "appendonlydir").exists():
+        for command in (line for line in indented if line.startswith("redis-cli")):
+            server(*command.split()[5:])
+        wait_for(
+            lambda: not any(server("INFO", "persistence")[f"aof_rewrite_{now}"] for now in ("in_progress", "scheduled"))
+        )
+    server.kill()
+    server.start()
+    assert (server("GET", "kept"), server("INFO", "persistence")["aof_enabled"]) == ("1", 1)
+
+
+def test_pgbouncer_in_statement_mode_is_refused(start, shared_postgres, tmp_path):
+    pooler = start(PgBouncer(tmp_path, shared_postgres, mode="statement"))
+    assert "Set its pool_mode to transaction" in refusal("--store", pooler.url)

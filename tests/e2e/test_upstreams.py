@@ -2,6 +2,7 @@
 
 import ssl
 
+import pytest
 import trustme
 
 from tests.harness.processes import wait_for
@@ -107,3 +108,30 @@ def test_tls_on_both_sides_with_a_private_ca_and_a_client_certificate(launch, tm
     assert gateway.admin("POST", "/reload").status == 200
     tls = ssl.create_default_context(cadata=renewed_by.cert_pem.bytes().decode())
     assert gateway.post(key="new certificate", tls=tls).status == 201
+
+
+@pytest.mark.parametrize("shows", ["none", "another authority's", "one that expires"])
+def test_a_tls_1_3_upstream_that_refuses_our_certificate_has_been_sent_nothing(launch, tmp_path, stack, shows):
+    ca, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+    ca.issue_cert("localhost").configure_cert(context)
+    ca.configure_trust(context)
+    context.verify_mode, context.minimum_version = ssl.CERT_REQUIRED, ssl.TLSVersion.TLSv1_3
+    api = Upstream(tls=context).start()
+    stack.callback(api.stop)
+    settings = {"url": api.url, "ca_file": "ca.pem", "keep_alive": "0s"}
+    if shows != "none":
+        issuer = ca if shows == "one that expires" else trustme.CA()
+        issuer.issue_cert("gateway").private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
+        settings["cert_file"] = "client.pem"
+    gateway = launch(upstream=settings, defaults={"reconnect_for": "0s"})
+    if shows == "one that expires":
+        assert gateway.post(key="before").status == 201
+        api._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        ca.issue_cert("localhost").configure_cert(api._tls)
+        trustme.CA().configure_trust(api._tls)
+        api._tls.verify_mode = ssl.CERT_REQUIRED
+    assert {gateway.post(key=key).code for key in range(3)} == {"upstream_unreachable"}
+    assert gateway.admin("GET", "/keys?state=unknown").json["records"] == []
+    wait_for(lambda: "client certificate" in gateway.output())
+    assert "client certificate" in gateway.admin("GET", "/status").body.decode()

@@ -44,3 +44,10 @@ class Puma(App):
         self.port = free_port()
         command = [program("puma"), "-b", f"tcp://127.0.0.1:{self.port}", "-t", "0:32", "-e", "production"]
         super().__init__([*command, ROOT / rackup], folder / f"puma-{self.port}.log", environment(env), folder)
+
+
+class Php(App):
+    def __init__(self, script, folder, setting):
+        self.port = free_port()
+        command = [program("php"), "-d", setting, "-S", f"127.0.0.1:{self.port}", ROOT / script]
+        super().__init__(command, folder / f"php-{self.port}.log", environment(), folder)

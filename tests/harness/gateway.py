@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -22,7 +23,9 @@ def environment(extra=None):
 
 
 def checkout(commit, folder):
-    """Unpacks the package as it was at `commit`, and gives the environment in which ONCEGATE runs it."""
+    """Unpacks the package as it was at `commit`, or as it is, and gives the environment in which ONCEGATE runs it."""
+    if commit is None:
+        return {"PYTHONPATH": str(shutil.copytree(ROOT / "gateway", folder / "copy/gateway").parent)}
     archive = subprocess.run(["git", "archive", commit, "gateway"], cwd=ROOT, capture_output=True, check=True).stdout
     (folder := folder / commit).mkdir(exist_ok=True)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
@@ -108,3 +111,13 @@ class Gateway(Process):
 
     def keys(self, *arguments, **options):
         return oncegate("keys", arguments[0], "--config", self.config, *arguments[1:], cwd=self.cwd, **options)
+
+
+def recipe_file(name, folder, *switched_on):
+    """A recipe as a user would save it, with the commented-out lines that begin with these words switched on."""
+    text = (ROOT / f"config/examples/{name}.yaml").read_text()
+    for words in switched_on:
+        assert f" # {words}" in text
+        text = text.replace(f" # {words}", f" {words}")
+    (file := folder / f"{name}.yaml").write_text(text)
+    return file

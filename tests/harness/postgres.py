@@ -134,12 +134,12 @@ class PostgresPair:
 class PgBouncer(Process):
     """In transaction mode, with fewer server connections than clients."""
 
-    def __init__(self, folder, server, pool_size=3):
+    def __init__(self, folder, server, pool_size=3, mode="transaction"):
         self.port, self.home = free_port(), own_folder()
         self.url = server.url.replace(str(server.port), str(self.port))
         (self.home / "pgbouncer.ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={server.port} user=test\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
-            f"listen_port = {self.port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            f"listen_port = {self.port}\nunix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
             f"default_pool_size = {pool_size}\nserver_round_robin = 1\n"
         )
         super().__init__([*AS_USER, program("pgbouncer"), "pgbouncer.ini"], folder / "pgbouncer.log", cwd=self.home)

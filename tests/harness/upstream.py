@@ -79,7 +79,7 @@ class Upstream:
         body = json.dumps({"id": name}).encode()
         if "size" in query:
             body = (name.encode() * (int(query["size"]) // 32 + 1))[: int(query["size"])]
-        headers = [("Set-Cookie", f"a={name}"), ("X-Id", name), ("Set-Cookie", "b=2")]
+        headers = [("Set-Cookie", f"_ga={name}"), ("X-Id", name), ("Set-Cookie", "_gid=2")]
         headers += [item for item in query.items() if item[0][0].isupper()]
         exchange.respond(status, b"" if status in (204, 304) else body, headers)
 

@@ -21,7 +21,7 @@ ROUTES = {
     "brief": {"settle": LOOKUP, "unknown_ttl": "1s"},
     "retry": {"on_unknown": "retry"},
 }
-STABLE = {"caller": "header:X-User"}
+STABLE = {"caller": {"fields": ["header:X-User"], "stable": True}}
 TWO_SOURCES = {"key": {"first_of": ["header:Idempotency-Key", "query:id"]}}
 CONFIGS = {
     "default": {},

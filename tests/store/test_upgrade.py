@@ -31,6 +31,7 @@ from tests.store.kinds import (
     send,
 )
 
+UNCLEAR = ("X-User", "X-Forwarded-Client-Cert")
 # By format: the commit of its release, its settings and its requests.
 RELEASES = {
     1: ("0508e9c", {"routes": ROUTES}, REQUESTS),
@@ -38,6 +39,19 @@ RELEASES = {
     3: (None, {"routes": ROUTES_3, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_3),
     "release": ("d8e723c", {"routes": ROUTES_RELEASED, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_RELEASED),
 }
+
+
+def upgraded(version):
+    """Its settings, after the changelog's step for headers whose names don't say that they are stable."""
+    settings = RELEASES[version][1]
+    stated = {f"header:{name}": {"fields": [f"header:{name}"], "stable": True} for name in UNCLEAR}
+    routes = [
+        one | {"caller": stated[one["caller"]]} if str(one.get("caller")) in stated else one
+        for one in settings["routes"]
+    ]
+    return settings | {"routes": routes}
+
+
 KINDS = ["sqlite", "redis", "postgres"]
 STORES = [(1, "sqlite"), (1, "redis"), *itertools.product([2, "release"], KINDS)]
 
@@ -117,12 +131,12 @@ def check_no_excuses(gateway, version):
 
 @pytest.mark.parametrize(("version", "store"), STORES, indirect=["store"])
 def test_an_old_releases_records_replay(launch, launch_old, upstream, store, version):
-    _, settings, requests = RELEASES[version]
+    requests = RELEASES[version][2]
     upstream.handler = echo_target
     old = launch_old(version, store)
     send(old, requests + LOST)
     assert (old.terminate(), upstream.count) == (0, len(requests + LOST))
-    check_upgraded(launch(store=store, **settings), upstream, version)
+    check_upgraded(launch(store=store, **upgraded(version)), upstream, version)
 
 
 @pytest.mark.parametrize(("version", "kind"), [*STORES, *itertools.product([3], KINDS)])
@@ -138,21 +152,22 @@ def test_its_frozen_records_replay(launch, upstream, request, tmp_path, version,
             redis(*(argument.encode("latin-1") for argument in command))
     else:
         url = request.getfixturevalue("shared_postgres").new_database(Path(f"{files}-postgres.sql").read_text())
-    check_upgraded(launch(store={"url": url, "encryption_keys": KEYS_3}, **RELEASES[version][1]), upstream, version)
+    check_upgraded(launch(store={"url": url, "encryption_keys": KEYS_3}, **upgraded(version)), upstream, version)
 
 
 @pytest.fixture
 def pair(launch, launch_old, store):
     store = {**store, "lease": "1s"}
-    return launch_old("release", store), launch(store=store, **RELEASES["release"][1])
+    return launch_old("release", store), launch(store=store, **upgraded("release"))
 
 
 def test_side_by_side_the_old_one_refuses_what_the_new_one_ran(pair, upstream):
     old, new = pair
     upstream.handler = echo_target
-    assert not any(answer.code or answer.replayed for answer in send(new, REQUESTS_RELEASED))
-    assert {answer.code for answer in send(old, REQUESTS_RELEASED)} == {"store_unavailable"}
-    assert upstream.count == len(REQUESTS_RELEASED)
+    requests = [one for one in REQUESTS_RELEASED if not one[0].startswith("/hosted")]  # another spelling of a route
+    assert not any(answer.code or answer.replayed for answer in send(new, requests))
+    assert {answer.code for answer in send(old, requests)} == {"store_unavailable"}
+    assert upstream.count == len(requests)
 
 
 @pytest.mark.parametrize("first_record", ["stays", "is released", "expires"])

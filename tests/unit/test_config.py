@@ -107,7 +107,7 @@ def test_a_route_beats_its_preset_which_beats_the_defaults(load):
         ("defaults:\n  ttl: 60", ":3: defaults.ttl: '60' is not a duration"),
         ("defaults:\n  ttl: 0s", "defaults.ttl: must be from 1ms"),
         ("defaults:\n  require_key:", "defaults.require_key: has no value"),
-        ("defaults:\n\tttl: 1h", ":3: is not valid YAML"),
+        ("defaults:\n\tttl: 1h", ":3: is indented with a tab"),
         ("defaults: {methods: [POTS]}", "defaults.methods[0]: 'POTS' is not an HTTP method; did you mean 'post'?"),
         ("defaults: {methods: []}", "mode: off"),
         ("defaults: {max_request_size: 1 potato}", "is not a size"),
@@ -149,7 +149,7 @@ def test_a_route_beats_its_preset_which_beats_the_defaults(load):
         ("routes: [{path: /, upstream: {url: 'https://a', ca_file: }}]", "upstream.ca_file: has no value"),
         ("routes: [{path: /, upstream: {url: 'http://a', health: }}]", "upstream.health: has no value"),
         ("defaults: {caller: {jwt: {jwks_url: 'http://a', audience: }}}", "jwt.audience: has no value"),
-        ("defaults: {caller: {fields: [header:A], stable: }}", "caller.stable: has no value"),
+        ("defaults: {caller: {fields: [cookie:a], stable: }}", "caller.stable: has no value"),
         ("defaults: {settle: {lookup: '/a/{key}', result: }}", "settle.result: has no value"),
         ("defaults: {release_on: [{status: 200, json: /a, in: }]}", "release_on[0].in: has no value"),
         ("defaults: {release_on: [{status: 200, json: /a, in: '${CODES:-}'}]}", "release_on[0].in: is empty"),
@@ -188,3 +188,58 @@ def test_a_mistake_is_named_once(load, text, message):
         load(b"upstream: http://a\n" + (text.encode() if isinstance(text, str) else text))
     assert len(error.value.mistakes) == 1 and message in str(error.value)
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("names", "stable"),
+    [
+        ("X-Api-Key apikey X-User-Id X-Tenant-ID Merchant-Id X-Org-Id X-Organization-Id X-Goog-Api-Key", True),
+        ("Authorization X-Auth-Token X-Session-Api-Key X-Jwt-User-Id Cookie", False),
+        ("X-Auth X-Amzn-Oidc-Data X-User X-Device-Id X-Key X-Forwarded-Client-Cert", None),
+    ],
+)
+def test_a_header_is_stable_only_by_the_short_list_or_by_the_operators_word(load, names, stable):
+    def is_stable(caller):
+        return plans(load(f"upstream: http://a\ndefaults: {{caller: {caller}}}"))[0].rules.caller.stable
+
+    for name in names.split():
+        if stable is None:
+            with pytest.raises(ConfigError, match=f"header:{name.lower()} doesn't tell .* state `stable`"):
+                is_stable(f"[header:X-Api-Key, header:{name}]")
+        else:
+            assert is_stable(f"header:{name}") is stable, name
+        assert is_stable(f"[header:{name}, cookie:user-id]") is False
+        assert [is_stable(f"{{fields: [header:{name}], stable: {word}}}") for word in ("true", "false")] == [
+            True,
+            False,
+        ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "defaults: {ttl: '${TOKEN}'}", "defaults: {methods: '${TOKEN}'}", "defaults: {release_on: '${TOKEN}'}",
+        "defaults: {key: 'header:(${TOKEN}'}", "defaults: {caller: '${TOKEN}'}", "trusted_proxies: '${TOKEN}'",
+        "tls: {cert_file: '${TOKEN}'}", "routes: [{path: '${TOKEN}'}]", "routes: [{path: '/a/{${TOKEN}'}]",
+        "defaults: {key: {header: '${TOKEN}'}}", "workers: ${TOKEN}",
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("secret", ["Hunter2", "Hunter2,Hunter3//Hunter4", "Hunter2\n'Hunter3\" é\\"])
+def test_a_mistake_never_shows_a_variables_value(load, line, secret):
+    with pytest.raises(ConfigError) as error:
+        load(f"upstream: http://a\n{line}", TOKEN=secret)
+    assert "hunter" not in str(error.value).lower() and "${TOKEN}" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("```yaml\nupstream: http://a\n```\n", ":1: has a Markdown code fence"),
+        ("upstream: http://a\r\n```\r\n", ":2: has a Markdown code fence"),
+        ("upstream:\n  url: http://a\n\tkeep_alive: 1s", ":3: is indented with a tab"),
+        ("upstream: http://a\nroutes: [{path: /a, preset: webhook}]", "needs the route's own `key`"),
+    ],
+)
+def test_a_pasted_config_is_told_what_is_wrong(load, text, words):
+    with pytest.raises(ConfigError, match=words):
+        load(text)

@@ -18,7 +18,7 @@ FENCE = {"settle": {"fence": "/settle", "token": "t"}}
 
 def facts(user="ann", body=b"pay", **rules):
     rules = plans(Settings(upstream="http://api", defaults=rules))[-1].rules
-    headers = [(b"Host", b"a"), (b"Idempotency-Key", b"k"), (b"X-User", user.encode())]
+    headers = [(b"Host", b"a"), (b"Idempotency-Key", b"k"), (b"X-User-Id", user.encode())]
     request = parse_request(Head(method="POST", target=b"/", headers=headers), Peer(b"", b"http", False), "id")
     return facts_of(request, rules, admit(rules, request, body).identity, rules.caller.identify(request))
 
@@ -59,7 +59,7 @@ def test_a_request_whose_key_a_fence_released_just_as_its_wait_ended_is_asked_to
 
 
 def test_a_read_that_may_have_left_records_out_never_leads_to_a_run():
-    stable = {"caller": "header:X-User"}
+    stable = {"caller": "header:X-User-Id"}
     others = [record_of(facts(str(n), **stable, key_scope="endpoint"), State.COMPLETED) for n in range(MOST_READ + 1)]
     steps = [decide(facts(**stable), Progress(), some, has_fence=bool).step for some in (others[1:], others)]
     assert steps == [Step.RUN, Step.REFUSE]

@@ -18,7 +18,7 @@ def read(path):
 
 
 def settings(folder):
-    return Sources(ROOT / f"deploy/{folder}/oncegate.yaml", {}, {}).load()
+    return Sources(ROOT / f"deploy/{folder}/oncegate.yaml", {}, {"ONCEGATE_STORE_NAMESPACE": "shop"}).load()
 
 
 @pytest.mark.parametrize("name", ["deployment", "service", "admin-service", "disruption-budget"])

@@ -73,3 +73,22 @@ def test_refusals(action, data, words):
     with pytest.raises(Declined) as refusal:
         entries_in(data if isinstance(data, bytes) else data.encode(), action)
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize("action", ["release", "resolve"])
+@pytest.mark.parametrize(
+    "text", ['# from the outage\n{"key": "a"}', "\n// these\na\nb", '#these\n[{"key": "a"}]', '```json\n["a"]\n```']
+)
+def test_a_comment_at_the_top_is_named(text, action):
+    with pytest.raises(Declined, match="looks like a comment or a code fence"):
+        entries_in(text.encode(), action)
+
+
+def test_a_key_may_begin_with_a_number_sign():
+    assert [entry.key for entry in entries_in(b"#1042\n#1043", "release")] == ["#1042", "#1043"]
+
+
+@pytest.mark.parametrize("word", ["NaN", "-Infinity"])
+def test_a_number_that_json_lacks_is_named(word):
+    with pytest.raises(Declined, match=f"Line 1: it has {word}, which is not JSON"):
+        entries_in(b'{"key": "a", "status": 201, "body": {"fee": %b}}' % word.encode(), "resolve")

@@ -29,3 +29,15 @@ def test_an_event_with_a_lone_surrogate_is_logged(capfd):
     log.emit(logging.makeLogRecord({"msg": "a", "levelname": "INFO", "fields": {"labels": {"name": "\udc80"}}}))
     log.close()
     assert json.loads(capfd.readouterr().out)["labels"] == {"name": "\udc80"}
+
+
+def test_only_values_count_towards_the_limit():
+    text = ',[{\\"\\\\' * documents.MAX_VALUES
+    assert documents.parse(b'{"id": "a", "csv": "%b"}' % text.encode())[0]["id"] == "a"
+    for values in (
+        b"0," * documents.MAX_VALUES,
+        b'",\\\\",' * documents.MAX_VALUES,
+        b'"' * 5 * documents.MAX_VALUES + b"," * documents.MAX_VALUES,
+    ):
+        with pytest.raises(documents.TooComplex):
+            documents.parse(b"[%b0]" % values)

@@ -23,6 +23,10 @@ REQUESTS = [
 ]
 
 
+def route(name, mode="enforce"):
+    return SimpleNamespace(name=name, rules=SimpleNamespace(mode=mode))
+
+
 def matches(pattern, host, path):
     fits = len(path) >= len(pattern.segments) if pattern.rest else len(path) == len(pattern.segments)
     return (
@@ -57,8 +61,37 @@ def test_spellings_of_one_path(path):
 
 @given(st.lists(patterns, max_size=6, unique=True))
 def test_the_short_cut_for_plain_paths_agrees_with_the_tree(routes):
-    numbered = [(pattern, index) for index, pattern in enumerate(routes)]
+    numbered = [(pattern, route(index)) for index, pattern in enumerate(routes)]
     matcher, router = Matcher(numbered, None), Router(numbered, None)
     for host, path in REQUESTS:
         request = SimpleNamespace(host=host, path=b"/" + b"/".join(path), segments=path)
         assert matcher.match(request) == router.match(host, path)
+
+
+@pytest.mark.parametrize(
+    ("routes", "path", "name"),
+    [
+        ("/purchase", "/PURCHASE;jsessionid=1", "/purchase"),
+        ("/purchase", "/x/..;/%50urchase", "/purchase"),
+        ("/Orders/{id}:Pay", "/orders;v=2/7:pay", "/Orders/{id}:Pay"),
+        ("/purchase /**", "/Purchase", "/purchase"),
+        ("/purchase /**=off", "/Purchase", "/purchase"),
+        ("/Pay /pay", "/pay", "/pay"),
+        ("/Pay /pay", "/PAY", "/Pay"),
+        ("/Pay /pay=off", "/pay", "/pay"),
+        ("/pay/** /Pay/now", "/Pay/now", "/Pay/now"),
+        ("/a;v=1 /a", "/a;v=2", "/a"),
+        ("/health=off", "/Health", "default"),
+        ("/pay/**=observe /**", "/Pay/1", "/**"),
+    ],
+)
+def test_another_spelling_reaches_a_route_that_enforces(routes, path, name):
+    listed = [
+        (
+            parse_pattern(one.partition("=o")[0]),
+            route(one.partition("=o")[0], "o" + one.partition("=o")[2] if "=o" in one else "enforce"),
+        )
+        for one in routes.split()
+    ]
+    request = SimpleNamespace(host=b"h", path=path.encode(), segments=split_path(path.encode()))
+    assert Matcher(listed, route("default")).match(request).name == name

@@ -111,7 +111,7 @@ export function Observed({ status }) {
   const withoutExamples = status.observed.some(({ findings }) => findings.some(({ examples }) => !examples.length));
   return html`
     <section>
-      <h2>Refusals and observe mode <small>who is turned away or would be, under each route's present rules</small></h2>
+      <h2>Advice <small>who is turned away or would be, under each route's present rules</small></h2>
       ${withoutExamples && html`<p class="hint">With the admin token, each finding shows its latest examples.</p>`}
       <ul id="observed" class="rows">${status.observed.map(Findings)}</ul>
     </section>`;
@@ -122,7 +122,7 @@ function Findings({ route, since, requests, duplicates, turned_away: turnedAway,
   return html`
     <li key=${route}>
       <span><span class="name">${route}</span> <small>since ${time(since)}</small></span>
-      <span>${requests ? observed : `${refused.toLocaleString()} refused as another caller's`}</span>
+      <span>${requests ? observed : refused > 0 && `${refused.toLocaleString()} refused`}</span>
       ${findings.map(({ count, what, advice, setting, examples }) => html`
         <div class="whole finding">
           ${count.toLocaleString()} ${what}. <span class="hint">${advice}${setting ? ":" : "."}</span>

@@ -4,17 +4,16 @@ from hashlib import sha256
 
 import msgspec
 
-from gateway.core.callers.names import Kind
+from gateway.core.callers.names import Kind, header_says_for_whom
 from gateway.core.callers.rule import DEFAULT_RULE, LONG_ENOUGH, Caller, CallerRule, FieldName
 from gateway.core.digest import digest
 from gateway.core.http.headers import Headers, values_of
-from gateway.core.http.request import Request
 
 # These keep a record small. Past them, all further fields must be equal together.
 _MAX_FIELDS, _MAX_LABEL = 64, 80
 _THE_REST = b"H(further fields)"
-# Stands in a list of fields for all that `guest_digest` reads.
-SENDER = FieldName("client", b"address-or-user-agent")
+# Stands in a list of fields for what would tell two guests apart, which nothing does.
+GUEST = FieldName("client", b"guest")
 
 
 def field_digests(fields: dict[bytes, bytes], salt: bytes, *, identities_first: bool = True) -> dict[bytes, bytes]:
@@ -32,12 +31,6 @@ def field_digests(fields: dict[bytes, bytes], salt: bytes, *, identities_first: 
     if rest:
         digests[_THE_REST] = _salted(salt, b"".join(sorted(rest)))
     return digests
-
-
-def guest_digest(request: Request, salt: bytes) -> bytes:
-    """What tells two guests apart. It can only get a request refused, so it trusts any peer's X-Forwarded-For."""
-    sent = [request.fields.get(name, ()) for name in (b"x-forwarded-for", b"x-real-ip", b"user-agent")]
-    return _salted(salt, msgspec.msgpack.encode((request.peer.address, request.untrusted_addresses, sent)))
 
 
 def _salted(salt: bytes, value: bytes) -> bytes:
@@ -74,7 +67,8 @@ def match_fields(
     naming = [field for field in differs if field in rule.fields]
     independent = rule.stable and names_both and bool(naming)
     if stored_by_default_rule:
-        return CallerMatch(names_both, naming, shared, independent)
+        for_whom = [field for field in differs if field.place == "header" and header_says_for_whom(field.name)]
+        return CallerMatch(names_both, sorted({*naming, *for_whom}), shared, independent)
     return CallerMatch(True, differs, shared, independent)
 
 

@@ -1,4 +1,4 @@
-"""What the default rule makes of each header's and cookie's name. These lists are all that it knows.
+"""What the gateway makes of the names of headers, cookies and claims. These lists are all that it knows.
 
 A name is harmless only if it never picks a user, a tenant or an operation. One that is wrongly harmless can leak a
 response, while one that is missing only costs a refusal. Patterns are shell-style, and ignore case.
@@ -27,10 +27,11 @@ HARMLESS_HEADERS = {
     """,
     "front-end libraries": """
         x-requested-with hx-request hx-boosted hx-current-url x-inertia x-inertia-version x-livewire x-socket-id
-        next-router-state-tree
+        next-router-state-tree x-turbo-request-id postman-token
     """,
     "tokens against forgery and bots": """
         *csrf* *xsrf* *requestverificationtoken *captcha* cf-turnstile-response x-aws-waf-token x-datadome-clientid
+        x-firebase-appcheck
     """,
     "idempotency keys": """
         *idempotency-key *idempotency-token *idempotency-id *idempotence-key *idempotence-token *idempotencykey
@@ -64,11 +65,12 @@ HARMLESS_HEADERS = {
         via cdn-loop x-forwarded-for x-forwarded-proto x-forwarded-port x-forwarded-scheme x-forwarded-ssl
         x-forwarded-server x-forwarded-tlsversion x-original-forwarded-for x-original-for x-original-proto
         x-scheme x-real-ip x-real-port *client-ip *clientip *client-port *connecting-ip x-fapi-customer-ip-address
-        x-request-start x-queue-start x-varnish surrogate-capability connect-time total-route-time
+        x-request-start x-queue-start request-start-time x-dd-proxy-request-time-ms x-varnish surrogate-capability
+        connect-time total-route-time
     """,
     "Cloudflare": """
         cf-ray cf-visitor cf-connecting-ipv6 cf-pseudo-ipv4 cf-ew-via cf-ip* cf-region cf-region-code cf-metro-code
-        cf-postal-code cf-timezone cf-device-type cf-bot-score cf-threat-score cf-ja3-hash cf-ja4
+        cf-postal-code cf-timezone cf-device-type cf-bot-score cf-threat-score cf-ja3-hash cf-ja4 cf-warp-tag-id
     """,
     "AWS": """
         x-amz-cf-id x-amzn-tls-version x-amzn-tls-cipher-suite cloudfront-forwarded-proto cloudfront-is-*-viewer
@@ -79,6 +81,7 @@ HARMLESS_HEADERS = {
     """,
     "Azure": """
         x-azure-ref x-azure-socketip x-azure-requestchain x-azure-ja4-fingerprint x-arr-log-id x-appservice-proto
+        x-ms-containerapp-revision-name x-k8se-app-name
     """,
     "other CDNs and hosts": """
         fastly-ff fastly-ssl fastly-orig-accept-encoding x-timer akamai-origin-hop akamai-grn x-akamai-edgescape
@@ -87,6 +90,7 @@ HARMLESS_HEADERS = {
         x-appengine-request-log-id x-appengine-timeout-ms function-execution-id x-vercel-id x-vercel-ip-*
         x-vercel-forwarded-for x-vercel-proxied-for x-vercel-ja?-digest x-vercel-proxy-signature*
         x-nf-client-connection-ip x-nf-geo fly-region fly-forwarded-* rndr-id render-proxy-ttl x-railway-edge
+        x-cf-instanceid x-cf-instanceindex
     """,
     "meshes": """
         x-envoy-expected-rq-timeout-ms x-envoy-is-timeout-retry x-envoy-external-address x-envoy-decorator-operation
@@ -100,7 +104,7 @@ HARMLESS_COOKIES = {
     "load balancers": """
         awsalb awsalbcors awsalbtg awsalbtgcors awsalbapp-? awselb awselbcors gclb gcilb arraffinity*
         applicationgatewayaffinity* aslbsa aslbsacors bigipserver* ingresscookie __cflb
-        heroku-session-affinity
+        heroku-session-affinity gaesa
     """,
     "bot defences": """
         __cf_bm _cfuvid __cfruid __cfseq cf_clearance aws-waf-token ak_bmsc bm_sv bm_sz bm_mi _abck datadome
@@ -139,6 +143,15 @@ _IDENTITY = """
     *impersonat* sub *[._-]sub *uid *-dn x-amzn-mtls-*
 """
 
+# What is in these is replaced from time to time, while the person stays the same.
+_CHANGING = re.compile(rb"authorization|token|session|jwt|^cookie$")
+# One person always has the same value in these. A name that is wrongly here can run a request twice.
+_API_KEY = re.compile(rb"api-?key$")
+_LASTING_ID = re.compile(rb"(user|tenant|account|customer|org|organization|merchant|workspace|project)-id$")
+# One user, or one app's token, can act for several of these. `tid` is Microsoft's claim, and `o` is Clerk's.
+_TENANT_CLAIM = re.compile(r"(?i:tenant|account|acct|workspace|(?<![a-z])org|^tid$|^o$)|Org")
+_TENANT_HEADER = re.compile(rb"(tenant|account|workspace|organi[sz]ation|\borg)(-?(id|uuid|name|slug|code))?$")
+
 
 class Kind(Enum):
     HARMLESS = auto()
@@ -175,3 +188,26 @@ def _kind_of_name(place: str, name: bytes) -> Kind:
     if _CREDENTIALS[place].match(name):
         return Kind.CREDENTIAL
     return Kind.IDENTITY if _IDENTITIES.match(name) else Kind.OTHER
+
+
+def is_lasting(place: str, name: bytes) -> bool | None:
+    """Whether one person always has the same value in this field. None if its name doesn't tell."""
+    if place != "header" or _CHANGING.search(name):
+        return False
+    return True if _API_KEY.search(name) or _LASTING_ID.search(name) else None
+
+
+def is_api_key(place: str, name: bytes) -> bool:
+    return bool(is_lasting(place, name) and _API_KEY.search(name))
+
+
+def claim_names_a_tenant(name: str) -> bool:
+    """Some issuers make a claim's name a URL, whose host says nothing about it."""
+    return bool(_TENANT_CLAIM.search(name.rpartition("/")[2]))
+
+
+def header_says_for_whom(name: bytes) -> bool:
+    """Whether it picks the tenant or the user that a caller acts for."""
+    if kind_of_name("header", name) in (Kind.HARMLESS, Kind.SELECTING) or _CHANGING.search(name):
+        return False
+    return bool(_LASTING_ID.search(name) or _TENANT_HEADER.search(name))

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.callers.names import Kind, kind_of_name
+from gateway.core.callers.names import Kind, header_says_for_whom, is_lasting, kind_of_name
 from gateway.core.digest import digest
 from gateway.core.http.headers import TOKEN, cookies
 from gateway.core.http.request import Request
-from gateway.core.problems import Problem
+from gateway.core.problems import Diagnosis, Problem
 
 # A field's label is the letter of its place and its name, as in b"hauthorization".
 LETTERS = {"header": b"h", "cookie": b"c", "hidden-cookie": b"i", "claim": b"t", "api": b"a"}
@@ -22,8 +22,6 @@ _PLACES = {letter: place for place, letter in LETTERS.items()}
 LONG_ENOUGH = 16
 CLIENT_CERTIFICATE = b"x-forwarded-client-cert"
 
-# What is in these is replaced from time to time, while the person stays the same.
-_CHANGING = re.compile(rb"authorization|token|session|jwt|^cookie$")
 # What a script sends for a user who has not signed in.
 _NOBODY = re.compile(
     rb"(?i)(bearer|basic|token)? ?(undefined|null|nil|none|false|guest|anonymous|\[object object\])?\s*"
@@ -72,8 +70,10 @@ def parse_field(text: str) -> FieldName:
     return FieldName(place.lower(), (name.lower() if place.lower() == "header" else name).encode())
 
 
-def is_stable(fields: tuple[FieldName, ...]) -> bool:
-    return all(field.place == "header" and not _CHANGING.search(field.name) for field in fields)
+def is_stable(fields: tuple[FieldName, ...]) -> bool | None:
+    """None if their names don't tell, so that the operator has to."""
+    verdicts = {is_lasting(*field) for field in fields}
+    return False if False in verdicts else None if None in verdicts else True
 
 
 def places(request: Request) -> list[tuple[str, dict[bytes, list[bytes]]]]:
@@ -118,7 +118,13 @@ class CallerRule:
         if self.kind == "credentials":
             return self.default_caller(request)
         fields = {field.label: b"\n".join(_required(field, request)) for field in self.ordered}
-        return Caller(sorted(fields.items()) or None, fields)
+        return self.named(sorted(fields.items()), fields, request) if fields else Caller(None, {})
+
+    def named(self, name: object, fields: dict[bytes, bytes], request: Request) -> Caller:
+        """A stated caller. The headers that say for whom it acts don't name it, but a retry must repeat them."""
+        for header in _saying_for_whom(tuple(request.fields), self.harmless):
+            fields.setdefault(LETTERS["header"] + header, b"\n".join(request.fields[header]))
+        return Caller(name, fields)
 
     def default_caller(self, request: Request) -> Caller:
         """All that is not harmless is compared.
@@ -164,14 +170,17 @@ class CallerRule:
             if self.token != AUTHORIZATION and values[0]:
                 return values[0]
         where = "one Authorization header with a bearer token" if self.token == AUTHORIZATION else f"one {self.token}"
-        raise unverified(f"This route needs {where}")
+        advice = "If these are your users, name where their token is in `caller.jwt.from`, or use `caller.auth`"
+        raise unverified(f"This route needs {where}", cause=f"they did not have {where}", advice=advice)
 
 
 DEFAULT_RULE = CallerRule(kind="credentials", stable=False)
 
 
-def unverified(reason: str) -> Problem:
-    return Problem("caller_unverified", f"{reason}. This attempt was not run; sign in, and retry with the same key.")
+def unverified(reason: str, *, cause: str, advice: str) -> Problem:
+    """`reason` is for the client, and the rest for the operator."""
+    problem = Problem("caller_unverified", f"{reason}. This attempt was not run; sign in, and retry with the same key.")
+    return problem.because(Diagnosis(problem.code, cause, advice))
 
 
 def _kind_of(field: FieldName, harmless: frozenset[FieldName]) -> Kind:
@@ -184,6 +193,11 @@ def _compared(place: str, names: tuple[bytes, ...], harmless: frozenset[FieldNam
     """Those that the default rule compares, each with its label and its kind."""
     kinds = ((name, LETTERS[place] + name, _kind_of(FieldName(place, name), harmless)) for name in names)
     return [(name, label, kind) for name, label, kind in kinds if kind not in (Kind.HARMLESS, Kind.SELECTING)]
+
+
+@lru_cache(maxsize=128)
+def _saying_for_whom(names: tuple[bytes, ...], harmless: frozenset[FieldName]) -> list[bytes]:
+    return [name for name in names if header_says_for_whom(name) and ("header", name) not in harmless]
 
 
 def _has_other_separators(line: bytes) -> bool:
@@ -201,10 +215,10 @@ def _is_personal(place: str, name: bytes, credential: bytes, request: Request) -
 def _required(field: FieldName, request: Request) -> list[bytes]:
     values = field.values(request)
     if not any(values):
-        raise Problem(
-            "caller_unverified",
-            f"This route identifies callers by the {field.place} {field.name.decode()}, which is missing or empty. "
-            "Nothing was run; send it.",
+        raise unverified(
+            f"This route identifies callers by the {field.place} {field.name.decode()}, which is missing or empty",
+            cause=f"they had no {field}",
+            advice="If these are your users, have them send it, or use `caller.auth`",
         )
     return list(map(workloads, values)) if field == ("header", CLIENT_CERTIFICATE) else values
 

@@ -1,11 +1,10 @@
 """What the gateway tells a client: what happened, and what to do."""
 
-from gateway.core.problems import Problem
+from gateway.core.problems import Diagnosis, Problem
 from gateway.core.rules import Rules
 
 _FOR_THE_OPERATOR = (
-    "For the operator, `oncegate report` and this request's log line name what differs, and the route's `caller` "
-    "setting that would end this."
+    "For the operator, `oncegate report` and this request's log line name what differs, and what to do about it."
 )
 
 
@@ -112,8 +111,9 @@ def store_unavailable() -> Problem:
     )
 
 
-def auth_unavailable(what: str) -> Problem:
-    return Problem("auth_unavailable", f"{what} just now. This attempt was not run; retry with the same key.")
+def auth_unavailable(what: str, *, cause: str, advice: str) -> Problem:
+    problem = Problem("auth_unavailable", f"{what} just now. This attempt was not run; retry with the same key.")
+    return problem.because(Diagnosis(problem.code, cause, advice))
 
 
 def overloaded(why: str) -> Problem:

@@ -51,17 +51,22 @@ def forwarded_head(request: Request, *, target: bytes, host: bytes | None, extra
     )
 
 
-def without_body(request: Request, empty_body: str) -> tuple[Request, bytes, bytes]:
-    """How a keyed request with no body is sent, so that no proxy resends it: with what further lines and bytes."""
-    if empty_body == "chunked":
+def without_body(request: Request, empty_body: str, resenders: set[str]) -> tuple[Request, bytes, bytes]:
+    """How a keyed request with no body is sent, so that no proxy resends it: with what further lines and bytes.
+
+    `resenders` are the proxies that the upstream has shown, for which `empty_body` may be too little.
+    """
+    # Go's HTTP client, and so Caddy, takes a key's header as leave to resend a request that has no body.
+    keys, hidden = [name for name in KEY_HEADERS if name in request.fields], []
+    if empty_body == "hide_key":
+        signed = {name for text in _signatures(request) for name in _NAME.findall(text.lower())}
+        hidden = [name for name in keys if name not in signed]
+    if empty_body == "chunked" or "Varnish" in resenders or ("Caddy" in resenders and hidden != keys):
         unsized = replace(request, headers=without(request.headers, {b"content-length"}))
         return unsized, b"Transfer-Encoding: chunked\r\n", b"0\r\n\r\n"
     lines = b"Content-Length: 0\r\n" if request.chunked else b""
-    if empty_body == "hide_key":
-        # Go's HTTP client, and so Caddy, takes a key's header as leave to resend a request that has no body.
-        signed = {name for text in _signatures(request) for name in _NAME.findall(text.lower())}
-        if hidden := [name for name in KEY_HEADERS if name in request.fields and name not in signed]:
-            lines += b"Connection: %b\r\n" % b", ".join(hidden)  # a proxy drops what this names, and an API doesn't
+    if hidden:
+        lines += b"Connection: %b\r\n" % b", ".join(hidden)  # a proxy drops what this names, and an API doesn't
     return request, lines, b""
 
 

@@ -55,6 +55,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     chunked: bool
     websocket: bool
     peer: Peer
+    lost_forwarding: bool = False  # its peer is not trusted, and had sent forwarding headers
     untrusted_addresses: bytes = b""  # an X-Forwarded-For that has been dropped
     removed: frozenset[bytes] = _NONE  # the headers that it had, and that its Connection header named
 
@@ -72,7 +73,7 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
     headers: Headers = []
     fields: dict[bytes, list[bytes]] = {}
     hop: dict[bytes, list[bytes]] = {}
-    untrusted_addresses = b""
+    lost_forwarding, untrusted_addresses = False, b""
     for header in head.headers:
         name, fate = _fate_of(header[0], trusted)
         if fate == "forward":
@@ -80,8 +81,10 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
             fields[name] = [*fields[name], header[1]] if name in fields else [header[1]]
         elif fate == "this hop":
             hop.setdefault(name, []).append(header[1])
-        elif name == b"x-forwarded-for":
-            untrusted_addresses += header[1] + b","
+        elif name.startswith(_FORWARDING):
+            lost_forwarding = True
+            if name == b"x-forwarded-for":
+                untrusted_addresses += header[1] + b","
 
     chunked, removed = False, _NONE
     if hop:
@@ -123,6 +126,7 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
         chunked=chunked,
         websocket=head.websocket,
         peer=peer,
+        lost_forwarding=lost_forwarding,
         untrusted_addresses=untrusted_addresses,
         removed=removed,
     )
@@ -176,3 +180,15 @@ def split_path(path: bytes) -> list[bytes]:
         elif segment and segment != b".":
             segments.append(segment)
     return segments
+
+
+def without_parameters(segments: list[bytes]) -> list[bytes]:
+    """As Java's servers read a path, which drop what follows a semicolon in each segment."""
+    bare: list[bytes] = []
+    for segment in segments:
+        name = segment.partition(b";")[0]
+        if name == b"..":
+            del bare[-1:]
+        elif name and name != b".":
+            bare.append(name)
+    return bare

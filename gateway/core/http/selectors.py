@@ -10,9 +10,11 @@ ORIGINAL_PATHS = (
     b"x-original-url", b"x-original-uri", b"x-forwarded-uri", b"x-forwarded-path", b"x-rewrite-url", b"x-replaced-path",
     b"x-envoy-original-path", b"x-waws-unencoded-url",
 )  # fmt: skip
+# Laravel then only validates a form, and says so with the same header.
+PRECOGNITION = b"precognition"
 _PREFIX = b"x-forwarded-prefix"
 _HOSTS = (b"x-forwarded-host", b"x-original-host")
-SELECTING_HEADERS = frozenset({*METHOD_OVERRIDES, *ORIGINAL_PATHS, _PREFIX, *_HOSTS, b"forwarded"})
+SELECTING_HEADERS = frozenset({*METHOD_OVERRIDES, *ORIGINAL_PATHS, PRECOGNITION, _PREFIX, *_HOSTS, b"forwarded"})
 
 # The closing quote is optional, so that no text is searched twice.
 _PARAMETER = re.compile(rb'(?:^|[;,])\s*([^=;,\s"]+)\s*=\s*("(?:\\.|[^"\\])*"?|[^;,\s]*)')
@@ -24,7 +26,9 @@ def selectors(request: Request) -> object:
     fields = request.fields
     if SELECTING_HEADERS.isdisjoint(fields):
         return None
-    methods = [(name, value.strip().upper()) for name in METHOD_OVERRIDES for value in fields.get(name, ())]
+    methods = [
+        (name, value.strip().upper()) for name in (*METHOD_OVERRIDES, PRECOGNITION) for value in fields.get(name, ())
+    ]
     paths = [
         (name, path)
         for name in (*ORIGINAL_PATHS, _PREFIX)

@@ -22,6 +22,7 @@ class Ignored:
     query: frozenset[bytes] = frozenset()
     form: frozenset[bytes] = frozenset()
     spelling: bool = False  # of a JSON body's numbers
+    frozen_limit: bool = False  # JSON is compared by value only within the limit that it had in format 3
 
 
 def parse_ignored(entry: str) -> tuple[str, Any]:
@@ -62,8 +63,11 @@ class Content:
             return list(forms.multipart_values(self.body, self.content_type, name))
         return []
 
-    def canonical_json(self, ignore: tuple[Pointer, ...], by_value: bool = False) -> bytes | None:
+    def canonical_json(self, ignored: Ignored) -> bytes | None:
         """None unless the body can be compared by value. Read keys first: this drops ignored members."""
+        ignore, by_value = ignored.json, ignored.spelling
+        if ignored.frozen_limit and documents.was_too_complex(self.body):
+            return None
         if not ignore:
             if self.media_type != b"application/json" and not self.claims_json:
                 return None
@@ -77,7 +81,7 @@ class Content:
 
     def compared(self, ignore: Ignored) -> tuple[str, bytes]:
         """How the body is compared, and by which bytes."""
-        if found := self.canonical_json(ignore.json, ignore.spelling):
+        if found := self.canonical_json(ignore):
             return "json", found
         with contextlib.suppress(documents.TooComplex):
             if self.media_type == _URLENCODED:

@@ -13,7 +13,7 @@ Pointer = tuple[str, ...]
 
 # Fixed, so that a body gets the same fingerprint on every interpreter and stack depth.
 MAX_DEPTH = 128
-# Commas and opening brackets. Bounds the memory of a parsed body, which is about 150 bytes a value.
+# Commas and opening brackets outside strings. Bounds the memory of a parsed body, which is about 150 bytes a value.
 MAX_VALUES = 1_000_000
 
 AMBIGUOUS = object()  # stands for a member that is repeated with different values
@@ -65,7 +65,7 @@ def parse(body: Body) -> tuple[Any, bool]:
     """Returns the value, and whether it repeats a member. Raises ValueError if it isn't JSON."""
     text = str(body, "utf-8").removeprefix("\ufeff")
     brackets = text.count("{") + text.count("[")
-    if len(text) > MAX_VALUES and brackets + text.count(",") > MAX_VALUES:
+    if len(text) > MAX_VALUES and brackets + text.count(",") > MAX_VALUES and _has_too_many_values(text):
         raise TooComplex(f"has more than {MAX_VALUES:,} values")
     try:
         try:
@@ -77,6 +77,25 @@ def parse(body: Body) -> tuple[Any, bool]:
     except RecursionError:
         raise TooComplex(f"nests more than {MAX_DEPTH} deep") from None
     return value, repeats
+
+
+def _has_too_many_values(text: str) -> bool:
+    """In slices, so that millions of strings take little memory and are found out early."""
+    text = text.replace("\\\\", "").replace('\\"', "")
+    values = quotes = 0
+    for start in range(0, len(text), MAX_VALUES):
+        pieces = text[start : start + MAX_VALUES].split('"')
+        outside = "".join(pieces[quotes % 2 :: 2])
+        values += sum(map(outside.count, ",[{"))
+        quotes += len(pieces) - 1
+        if values > MAX_VALUES or quotes > 4 * MAX_VALUES + 4:  # a member has two strings at most
+            return True
+    return False
+
+
+def was_too_complex(body: Body) -> bool:
+    """Formats 1 to 3 also counted the commas and brackets inside strings, and keys made from content still do."""
+    return len(body) > MAX_VALUES and sum(map(bytes(body).count, b",[{")) > MAX_VALUES
 
 
 def _too_deep(value: Any) -> bool:
@@ -111,9 +130,13 @@ def canonical(value: Any, ignore: Iterable[Pointer], *, by_value: bool = False) 
 
     Raises ValueError if it repeats a member or holds a lone surrogate.
     """
-    for pointer in ignore:
-        _remove(value, pointer)
+    remove(value, ignore)
     return _encode(_with_plain_numbers(value) if by_value else value)
+
+
+def remove(value: Any, pointers: Iterable[Pointer]) -> None:
+    for pointer in pointers:
+        _remove(value, pointer)
 
 
 def _remove(value: Any, pointer: Pointer) -> None:

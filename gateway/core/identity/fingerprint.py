@@ -12,11 +12,12 @@ import msgspec
 from gateway.core.callers.matching import CallerMatch
 from gateway.core.callers.rule import FieldName
 from gateway.core.digest import digest
-from gateway.core.http.request import Request, site, split_path
+from gateway.core.http.request import Request, site, split_path, without_parameters
 from gateway.core.http.selectors import media_parameters, selectors
 from gateway.core.identity import forms
 from gateway.core.identity.content import Content, Ignored, is_zipped, unzip
 from gateway.core.identity.documents import Body, TooComplex
+from gateway.core.identity.events import data_digest
 from gateway.core.identity.keys import MAX_LENGTH, SHORTENED_TO, KeyRule, Source, first_value, is_random
 from gateway.core.identity.labels import Labels, filled
 from gateway.core.problems import Problem
@@ -32,6 +33,7 @@ class IdentityRule:
     # A webhook's sender gives an event one id, whichever of a receiver's URLs and subscriptions it goes to.
     per_url: bool = False
     subscription: tuple[Source, ...] = ()
+    per_event_data: bool = False  # a CloudEvent with other data is another event, and its envelope is not compared
     compares_content: bool = True  # False under `fingerprint: none`
     ignore: Ignored = Ignored()  # noqa: RUF009
     include: tuple[FieldName, ...] = ()
@@ -41,13 +43,25 @@ class IdentityRule:
     looks_up_changes: bool = False  # that a thing exists shows only that a POST has acted, unless `match` says more
 
     @cached_property
+    def ignored_in_keys(self) -> Ignored:
+        """A key that is made from content takes numbers as they are written."""
+        return replace(self.ignore, spelling=False, frozen_limit=True)
+
+    @cached_property
     def leeway(self) -> tuple[bytes, ...]:
         """Digests of what the fingerprint leaves out. With `fingerprint: none`, of the sources of the key."""
         ignore = self.ignore
         left_out: list[object] = [ascii(pointer) for pointer in ignore.json]
         left_out += [("query", name) for name in ignore.query] + [("form", name) for name in ignore.form]
         sources = [(source.kind, b"" if source.kind == "path" else source.field) for source in self.key.sources]
-        return tuple(sorted({digest(one)[:4] for one in (left_out if self.compares_content else sources)}))
+        return tuple(
+            sorted(
+                {
+                    digest(one)[:4]
+                    for one in (left_out if self.compares_content and not self.per_event_data else sources)
+                }
+            )
+        )
 
 
 class Identity(msgspec.Struct, gc=False):
@@ -64,7 +78,7 @@ class Identity(msgspec.Struct, gc=False):
     lookup: str | None = None  # the URL, if the request has all its values
     lookup_values: list[str | None] = []
     as_sent: bytes = b""  # a digest of its target and its body, where the rule has any `leeway`
-    alias: "Identity | None" = None  # a very long key, shortened as under a preset or else in full
+    alias: "Identity | None" = None  # under another text that its key may have been filed under
 
     @property
     def random(self) -> bool:
@@ -91,12 +105,14 @@ def identify(
     if parts is None:
         return _generated(rule, request, content) if rule.key.generates else None
     identity = _with_key(parts, rule, request, content)
-    if len(identity.key) > SHORTENED_TO:
-        other_way = replace(
-            rule.key, lenient=not rule.key.lenient, max_length=sys.maxsize if rule.key.lenient else MAX_LENGTH
-        )
+    key = rule.key
+    if len(identity.key) > SHORTENED_TO:  # a preset shortens it, and any other rule takes it in full
+        key = replace(key, lenient=not key.lenient, max_length=sys.maxsize if key.lenient else MAX_LENGTH)
+    elif "path" in key.kinds:  # up to format 3, it kept its segment's ;parameters
+        key = replace(key, keeps_parameters=True) if any(b";" in segment for segment in request.segments) else key
+    if key is not rule.key:
         with contextlib.suppress(Problem):
-            if (other_parts := other_way.find(request, Content(request, body))) and other_parts != parts:
+            if (other_parts := key.find(request, Content(request, body))) and other_parts != parts:
                 identity.alias = _with_key(other_parts, rule, request, Content(request, body))
     return identity
 
@@ -117,7 +133,7 @@ def _with_key(parts: list[str], rule: IdentityRule, request: Request, content: C
     if rule.leeway:
         identity.as_sent = digest(request.target, sha256(content.body).digest())[:8]
     if rule.per_url or rule.key.joins_parts:
-        identity.qualifiers = _qualifiers(rule, request, identity.parts, subscription)
+        identity.qualifiers = _qualifiers(rule, request, content, identity.parts, subscription)
     return identity
 
 
@@ -131,20 +147,21 @@ def _generated(rule: IdentityRule, request: Request, content: Content) -> Identi
 @lru_cache(maxsize=256)
 def _endpoint_digest(method: str, host: bytes, path: bytes) -> bytes:
     """No setting has a part in it. Some servers ignore a path's letter case and its ;parameters, so this does too."""
-    names = [name.partition(b";")[0].lower() for name in split_path(path)]
-    return digest(method, site(host), b"/".join(filter(None, names)))[:ENDPOINT_SIZE]
+    return digest(method, site(host), b"/".join(without_parameters(split_path(path))).lower())[:ENDPOINT_SIZE]
 
 
 def _request_digest(rule: IdentityRule, request: Request, content: Content) -> bytes:
     """Of all that a duplicate must repeat."""
-    if not rule.compares_content:
-        return digest(selectors(request), request.segments)[ENDPOINT_SIZE:]
     included = [(field, field.values(request)) for field in rule.include] if rule.include else []
+    if not rule.compares_content or rule.per_event_data:
+        return digest(selectors(request), request.segments, *included)[ENDPOINT_SIZE:]
     parameters = media_parameters(content.content_type) if content.has_parameters else []
     return digest(selectors(request), included, comparable(rule, request, content), parameters)[ENDPOINT_SIZE:]
 
 
-def _qualifiers(rule: IdentityRule, request: Request, parts: list[str], subscription: str | None) -> dict[bytes, bytes]:
+def _qualifiers(
+    rule: IdentityRule, request: Request, content: Content, parts: list[str], subscription: str | None
+) -> dict[bytes, bytes]:
     found: list[tuple[object, object]] = []
     if rule.key.joins_parts:  # "1:2" and "3" are not "1" and "2:3"
         pattern = rule.key.pattern if "path" in rule.key.kinds else None
@@ -155,6 +172,9 @@ def _qualifiers(rule: IdentityRule, request: Request, parts: list[str], subscrip
         found.append((how, (query_digest(request, rule.ignore), selectors(request))))
     if rule.subscription:
         found.append((("subscription", rule.subscription), subscription))
+    if rule.per_event_data:
+        plain = _unzipped(rule, request, content)
+        found.append((("data", ascii(sorted(rule.ignore.json))), data_digest(request, plain, rule.ignore)))
     return {digest(how)[:4]: digest(value)[:8] for how, value in found}
 
 
@@ -163,14 +183,15 @@ def _qualifiers(rule: IdentityRule, request: Request, parts: list[str], subscrip
 
 def comparable(rule: IdentityRule, request: Request, content: Content) -> object:
     """Equal for requests that differ only in how they are written."""
-    if (
-        b"content-encoding" in request.fields
-        and is_zipped(request)
-        and (plain := unzip(content.body, rule.max_unzipped)) is not None
-    ):
-        content = Content(request, plain)
+    if b"content-encoding" in request.fields:
+        content = _unzipped(rule, request, content)
     query = query_digest(request, rule.ignore) if request.query or rule.ignore.query else b""
     return request.method, site(request.host), request.path, query, content.media_type, content.compared(rule.ignore)
+
+
+def _unzipped(rule: IdentityRule, request: Request, content: Content) -> Content:
+    plain = unzip(content.body, rule.max_unzipped) if is_zipped(request) else None
+    return content if plain is None else Content(request, plain)
 
 
 def query_digest(request: Request, ignore: Ignored) -> bytes:
@@ -182,7 +203,7 @@ def query_digest(request: Request, ignore: Ignored) -> bytes:
 def as_written(request: Request, content: Content, ignore: Ignored) -> object:
     """Like `comparable`, but the order of a query's or a form's fields counts."""
     body: tuple[str, bytes]
-    if found := content.canonical_json(ignore.json):
+    if found := content.canonical_json(ignore):
         body = "json", sha256(found).digest()
     elif content.media_type.startswith(b"multipart/"):
         whole = sha256()
@@ -196,8 +217,7 @@ def as_written(request: Request, content: Content, ignore: Ignored) -> object:
 
 
 def _content_key(rule: IdentityRule, request: Request, content: Content) -> str:
-    ignore = rule.ignore
+    ignore = rule.ignored_in_keys
     if ignore.query or ignore.form or forms.has_too_many_parts(content.body, content.content_type):
-        numbers_as_written = replace(rule, ignore=replace(ignore, spelling=False))
-        return digest(comparable(numbers_as_written, request, content)).hex()
+        return digest(comparable(replace(rule, ignore=ignore), request, content)).hex()
     return digest(as_written(request, content, ignore)).hex()

@@ -84,6 +84,7 @@ class KeyRule:
     generates: bool = False
     max_length: int = MAX_LENGTH
     pattern: Pattern | None = None  # its route's
+    keeps_parameters: bool = False  # in a key from the path, where Java puts ;jsessionid
 
     def __str__(self) -> str:
         return " or ".join(" + ".join(map(str, choice)) for choice in self.choices)
@@ -116,6 +117,8 @@ class KeyRule:
                 part = read_source(source, request, content, self.lenient, self.max_length, self.pattern)
                 if part is None:
                     break
+                if source.kind == "path" and not self.keeps_parameters:
+                    part = part.partition(";")[0] or part
                 parts.append(part)
             else:
                 return parts

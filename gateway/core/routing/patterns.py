@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 from urllib.parse import unquote_to_bytes
+
+from gateway.core.http.request import without_parameters
 
 T = TypeVar("T")
 
@@ -29,12 +32,30 @@ class Pattern:
     names: tuple[str, ...] = field(default=(), compare=False)  # of its placeholders
 
     def value(self, name: str, segments: list[bytes]) -> bytes | None:
-        """What a placeholder stands for in a path that matches."""
+        """What a placeholder stands for in a path that matches, whether exactly or in another spelling."""
+        if any(b";" in segment for segment in segments) and not _router_of(self).match(self.host, segments):
+            segments = without_parameters(segments)
         wild = [(place, part) for place, part in enumerate(self.segments) if isinstance(part, Wildcard)]
         for own, (place, part) in zip(self.names, wild, strict=True):
             if own == name:
                 return segments[place][len(part.before) : len(segments[place]) - len(part.after)]
         return None
+
+    @property
+    def in_lower_case(self) -> "Pattern":
+        lower = (
+            part.lower() if isinstance(part, bytes) else Wildcard(*map(bytes.lower, part)) for part in self.segments
+        )
+        return replace(self, segments=tuple(lower))
+
+    def covers(self, other: "Pattern") -> bool:
+        """Whether it matches every request that `other` matches."""
+        return _router_of(self).covering(other)
+
+
+@lru_cache(maxsize=256)
+def _router_of(pattern: Pattern) -> "Router[bool]":
+    return Router([(pattern, True)], False)
 
 
 def parse_pattern(path: str, host: str | None = None) -> Pattern:

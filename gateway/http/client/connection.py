@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import select
+import ssl
 from collections.abc import AsyncIterable
 from math import inf
 from time import monotonic
@@ -14,6 +15,7 @@ from gateway.aio.tasks import Together, wake
 from gateway.core.http.forwarding import Delivery
 from gateway.http.client.exchange import Exchange, Owner
 from gateway.http.client.parser import Malformed, ResponseParser
+from gateway.http.client.proxies import ProxiesBehind
 from gateway.telemetry.metrics import SILENT_AFTER, Silence
 
 # With more of a body than this untaken, reading pauses until someone asks for more.
@@ -39,7 +41,9 @@ _State = Literal[
 class Connections:
     """Those of one pool. They enter and leave by themselves."""
 
-    def __init__(self) -> None:
+    def __init__(self, proxies: ProxiesBehind) -> None:
+        self.proxies = proxies
+        self.has_answered = False  # and no connection has been lost since before its first answer
         self.asked_at = 0.0
         self.unanswered_since = 0.0  # requests have been sent from then on, and no byte has come back
         self.open: set[UpstreamConnection] = set()
@@ -69,6 +73,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._owner: Owner | None = None  # once set, it is never among the pool's idle ones again
         self._retire_at = monotonic() + MAX_AGE
         self._idle_until: float | None = None  # None until the first response
+        self._why_lost = ""
         self._upload: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # while the transport's buffer is full
 
@@ -78,6 +83,25 @@ class UpstreamConnection(asyncio.Protocol):
         descriptor: int = transport.get_extra_info("socket").fileno()
         self._poll.register(descriptor, select.POLLIN)
         self._plain_descriptor = None if transport.get_extra_info("ssl_object") else descriptor
+
+    async def await_acceptance(self, seconds: float) -> bool:
+        """Under TLS 1.3 a server judges our certificate only after our handshake has ended, and says no by hanging up.
+
+        Raises SSLError if it does so. Returns whether it has said yes with a session ticket, as most servers do.
+        """
+        tls, until = self._transport.get_extra_info("ssl_object"), monotonic() + seconds
+        # It has no version any more once the refusal has been read, a moment before the connection is closed.
+        while self._state != "closed" and tls.version() in ("TLSv1.3", None) and monotonic() < until:
+            if tls.session and tls.session.has_ticket:
+                return True
+            await asyncio.sleep(0.001)
+        if self._state == "closed":
+            raise ssl.SSLError(
+                ssl.SSL_ERROR_EOF,
+                "it hung up just after the TLS handshake, so it wants a client certificate or refuses the one in "
+                f"upstream.cert_file ({self._why_lost})",
+            )
+        return False
 
     # Sending
 
@@ -189,6 +213,8 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _finish(self, exchange: Exchange) -> None:
         self._exchange = exchange.wire = None
+        self._pool.has_answered = True
+        self._pool.proxies.look_at(exchange.lines)
         wake(exchange.waiter)
         if not self._is_sending():
             self._rest()
@@ -280,6 +306,9 @@ class UpstreamConnection(asyncio.Protocol):
         self._lost(f"the connection was lost: {error}")
 
     def _lost(self, reason: str) -> None:
+        self._why_lost = self._why_lost or reason
+        if self._idle_until is None and self._state in ("queued", "sent"):
+            self._pool.has_answered = False
         if self._exchange:
             self._pool.unanswered_since = 0.0  # an upstream that hangs up is not frozen
         if self._exchange and self._exchange.delivery is Delivery.NOT_SENT:

@@ -15,6 +15,7 @@ import httpx
 from gateway.aio.tasks import Tasks
 from gateway.config.upstream_schema import UpstreamSettings, UpstreamUrl
 from gateway.http.client.pool import Address, Pool, Tls
+from gateway.http.client.proxies import ProxiesBehind
 from gateway.http.client.transport import fetch
 from gateway.telemetry.log import event
 from gateway.telemetry.metrics import InstanceState, Silence
@@ -40,7 +41,9 @@ class Instance(Pool):
 
     @property
     def trouble(self) -> str:
-        return "refuses connections" if self.refusing else "fails its health check" if self.failing else ""
+        if self.refusing:
+            return f"refuses connections: {self.tls_trouble}" if self.tls_trouble else "refuses connections"
+        return "fails its health check" if self.failing else ""
 
     @property
     def watched(self) -> bool:
@@ -56,13 +59,18 @@ class Instance(Pool):
 
 class InstanceGroup:
     def __init__(
-        self, url: UpstreamUrl, settings: UpstreamSettings, tls: ssl.SSLContext | None, on_return: Callable[[], None]
+        self,
+        url: UpstreamUrl,
+        settings: UpstreamSettings,
+        tls: ssl.SSLContext | None,
+        on_return: Callable[[], None],
+        proxies: ProxiesBehind,
     ) -> None:
         """`on_return` is called when an instance that has refused a connection accepts one."""
-        self._on_return = on_return
+        self._on_return, self._proxies = on_return, proxies
         self.url = url
         self._settings = settings
-        self._tls = Tls(tls, url.host) if tls else None
+        self._tls = Tls(tls, url.host, shows_certificate=bool(settings.cert_file)) if tls else None
         self._tasks = Tasks()
         self._resolving: asyncio.Task[None] | None = None
         self._watching = False
@@ -146,7 +154,7 @@ class InstanceGroup:
         self.instances = [
             known.pop(address)
             if address in known
-            else Instance(address, tls=self._tls, keep_alive=self._settings.keep_alive)
+            else Instance(address, tls=self._tls, keep_alive=self._settings.keep_alive, proxies=self._proxies)
             for address in addresses
         ]
         for instance in known.values():

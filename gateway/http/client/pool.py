@@ -3,15 +3,19 @@
 import asyncio
 import ssl
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple
 
 from gateway.core.http.forwarding import Delivery
 from gateway.http.client.connection import Connections, UpstreamConnection
 from gateway.http.client.exchange import Exchange, Owner
+from gateway.http.client.proxies import ProxiesBehind
 from gateway.telemetry.metrics import Silence
 
 # Long enough for three lost SYNs, and well short of a client's patience.
 CONNECT_TIMEOUT = 10.0
+# How long a TLS server has to turn us away, beyond what connecting to it took.
+_VERDICT_WITHIN = 0.1
 
 
 class Address(NamedTuple):
@@ -27,19 +31,24 @@ class Address(NamedTuple):
 class Tls(NamedTuple):
     context: ssl.SSLContext
     name: str  # that the certificate must have
+    shows_certificate: bool = False
 
 
 class Pool:
     """Never resends, follows, decodes or remembers anything."""
 
-    def __init__(self, address: Address, *, tls: Tls | None = None, keep_alive: float = 1.0) -> None:
+    def __init__(
+        self, address: Address, *, tls: Tls | None = None, keep_alive: float = 1.0, proxies: ProxiesBehind | None = None
+    ) -> None:
         self.address = address
         self.name = str(address)
         self._tls = tls
         self._keep_alive = keep_alive
-        self._connections = Connections()
+        self._connections = Connections(proxies or ProxiesBehind())
         self._connecting = 0
+        self._sends_tickets = False
         self.refusing = False  # the last try to connect failed
+        self.tls_trouble = ""  # why, if that was TLS
         self.has_accepted = False
         self.on_refusal: Callable[[], None] | None = None
         self.on_return: Callable[[], None] | None = None
@@ -78,8 +87,8 @@ class Pool:
         try:
             async with asyncio.timeout(seconds):
                 connection = await self._open()
-        except OSError:
-            self.refusing = True
+        except OSError as error:
+            self.refusing, self.tls_trouble = True, str(error) if isinstance(error, ssl.SSLError) else ""
             if self.on_refusal:
                 self.on_refusal()
             raise
@@ -94,8 +103,20 @@ class Pool:
         loop, (host, port) = asyncio.get_running_loop(), self.address
         if port is None:
             return (await loop.create_unix_connection(self._new_connection, host))[1]
-        context, name = self._tls or (None, None)
-        return (await loop.create_connection(self._new_connection, host, port, ssl=context, server_hostname=name))[1]
+        if not (tls := self._tls):
+            return (await loop.create_connection(self._new_connection, host, port))[1]
+        started = monotonic()
+        _, connection = await loop.create_connection(
+            self._new_connection, host, port, ssl=tls.context, server_hostname=tls.name
+        )
+        # A request that was written first would be unknown. A certificate of ours can expire at any moment.
+        if not self._connections.has_answered or (tls.shows_certificate and self._sends_tickets):
+            try:
+                self._sends_tickets = await connection.await_acceptance(monotonic() - started + _VERDICT_WITHIN)
+            except asyncio.CancelledError:
+                connection.close()
+                raise
+        return connection
 
     def _new_connection(self) -> UpstreamConnection:
         return UpstreamConnection(self._keep_alive, self._connections)

@@ -15,6 +15,7 @@ from gateway.http.client.exchange import Exchange, Owner
 from gateway.http.client.instances import Instance, InstanceGroup
 from gateway.http.client.outage import Outage
 from gateway.http.client.pool import CONNECT_TIMEOUT
+from gateway.http.client.proxies import ProxiesBehind
 
 # While there is another instance to try: time for one lost SYN.
 _HURRIED_CONNECT = 2.0
@@ -26,11 +27,13 @@ class Upstream:
         """Its instances keep the health that they had in any of `before`."""
         tls = client_context(settings.ca_file, settings.cert_file, settings.key_file) if settings.secure else None
         self.outage = Outage(self._connects)
-        self.groups = [InstanceGroup(url, settings, tls, self.outage.end) for url in settings.urls]
-        earlier = {group.url: group for upstream in before for group in upstream.groups}
+        self.proxies = ProxiesBehind()
+        self.groups = [InstanceGroup(url, settings, tls, self.outage.end, self.proxies) for url in settings.urls]
+        earlier = {group.url: (upstream, group) for upstream in before for group in upstream.groups}
         for group in self.groups:
             if group.url in earlier:
-                group.inherit(earlier[group.url])
+                self.proxies.names |= earlier[group.url][0].proxies.names
+                group.inherit(earlier[group.url][1])
         fixed = len(self.groups) == 1 and not self.groups[0].is_named
         self._only = self.groups[0].instances[0] if fixed else None  # then there is nothing to choose
         self._turns = count()

@@ -31,11 +31,12 @@ _DENIALS = (401, 403, 301, 302, 303, 307, 308)
 
 
 class _Denied(NamedTuple):
+    status: int
     redirect: Headers  # its Location and cookies, if it has sent the caller elsewhere
 
 
-class _Failed:
-    pass
+class _Failed(NamedTuple):
+    reason: str
 
 
 class AuthCallers:
@@ -56,18 +57,26 @@ class AuthCallers:
         question = digest(sorted(headers, key=lambda header: header[0]))
         expires, name = self._cache.get(question, (0.0, b""))
         if monotonic() < expires:
-            return Caller(name, {API_CALLER.label: name})
+            return self._rule.named(name, {API_CALLER.label: name}, request)
         if asks := question not in self._asking:
             self._asking[question] = asyncio.create_task(self._ask(question, headers))
         answer = await asyncio.shield(self._asking[question])
         if isinstance(answer, _Denied):
-            problem = unverified("The API does not know this caller")
+            problem = unverified(
+                "The API does not know this caller",
+                cause=f"{self._url.path} answered {answer.status} when it was asked who they are",
+                advice="If they are signed in, check that `caller.auth.url` takes a GET with their credentials",
+            )
             # Guests ask the same question, and must not share a session.
             problem.to_sign_in = answer.redirect if asks else answer.redirect[:1]
             raise problem
         if isinstance(answer, _Failed):
-            raise messages.auth_unavailable("The API could not say who the caller is")
-        return Caller(answer, {API_CALLER.label: answer})
+            raise messages.auth_unavailable(
+                "The API could not say who the caller is",
+                cause=f"{self._url.path} could not be asked who they are: {answer.reason}",
+                advice="Check that `caller.auth.url` answers a GET with a 2xx and the user's id at `caller.auth.id`",
+            )
+        return self._rule.named(answer, {API_CALLER.label: answer}, request)
 
     def _question(self, request: Request) -> Headers:
         return [
@@ -84,11 +93,11 @@ class AuthCallers:
             asked = httpx.Request("GET", self._url, headers=headers)
             answer = await fetch(self._upstream, asked, seconds=_TIMEOUT, limit=_MAX_ANSWER)
             if answer.status in _DENIALS:
-                return _Denied(self._redirect_in(answer))
+                return _Denied(answer.status, self._redirect_in(answer))
             name = digest(self._name_in(answer))
         except (httpx.HTTPError, ValueError) as error:
             self._errors.event("auth_error", f"Can't ask {self._url.path} who a caller is: {error}", logging.ERROR)
-            return _Failed()
+            return _Failed(str(error))
         finally:
             del self._asking[question]
         if not self._keeps_cookies and values_of(headers, b"cookie"):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from json import JSONDecodeError
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ class KeySet:
         self._asked_at = -inf
         self._refreshing: asyncio.Task[None] | None = None
         self._fetching: asyncio.Task[None] | None = None
-        self.healthy = False
+        self.trouble: str | None = "it has not answered yet"  # None once the last fetch has worked
 
     def start(self) -> None:
         self._refreshing = self._refreshing or self._tasks.keep(self._keep_fresh)
@@ -60,7 +61,7 @@ class KeySet:
     async def _keep_fresh(self) -> None:
         while True:
             await self._fetch_once()
-            await asyncio.sleep(_REFRESH_EVERY if self.healthy else _MIN_GAP)
+            await asyncio.sleep(_MIN_GAP if self.trouble else _REFRESH_EVERY)
 
     async def _fetch_once(self) -> None:
         """Joins the fetch that is under way, if there is one."""
@@ -70,19 +71,23 @@ class KeySet:
     async def _fetch(self) -> None:
         try:
             published = await asyncio.wait_for(asyncio.to_thread(self._client.fetch_data), _FETCH_TIMEOUT)
-            self._keys, self.healthy = _signing_keys(published["keys"]), True
+            self._keys, self.trouble = _signing_keys(published), None
         except Exception as error:  # whatever the issuer sends, the keys that we have stay in use
-            self.healthy = False
-            message = f"Can't fetch the JWKS from {urlsplit(self._client.uri).hostname}: {str(error) or 'timed out'}"
+            self.trouble = "its answer is not JSON" if isinstance(error, JSONDecodeError) else str(error) or "timed out"
+            message = f"Can't fetch the JWKS from {urlsplit(self._client.uri).hostname}: {self.trouble}"
             event("jwks_error", message, logging.ERROR)
         finally:
             self._fetching = None
 
 
-def _signing_keys(entries: list[dict[str, Any]]) -> list[PublishedKey]:
+def _signing_keys(published: dict[str, Any]) -> list[PublishedKey]:
     """PyJWT's own choice would keep symmetric keys, with which anyone could sign, and drop those that have no id."""
+    if not isinstance(published.get("keys"), list):
+        if "jwks_uri" in published:
+            raise ValueError("its answer describes the issuer, and has the right URL under jwks_uri")
+        raise ValueError("its answer has no list of keys")
     keys = []
-    for entry in entries:
+    for entry in published["keys"]:
         with contextlib.suppress(jwt.PyJWTError):  # a kind of key that we don't know
             key = jwt.PyJWK(entry)
             if key.key_type != "oct" and key.public_key_use != "enc":

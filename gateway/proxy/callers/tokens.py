@@ -8,13 +8,36 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from gateway.config.caller_schema import Jwt
 from gateway.config.certificates import public_key
-from gateway.core.callers.rule import Caller, CallerRule, FieldName, unverified
+from gateway.core.callers.rule import Caller, CallerRule, unverified
 from gateway.core.errors import messages
 from gateway.core.http.request import Request
+from gateway.core.identity.token_claims import caller_in
+from gateway.core.problems import Problem
 from gateway.proxy.callers.jwks import KeySet
 
 # An issuer's clock may be a little ahead of ours.
 _CLOCK_SKEW = 60
+_OWN_KEY = "If these are your users, check that `jwks_url`, `public_key_file` or `secret` is that of their issuer"
+# The cause of a refusal, and the advice. The first that fits counts. Anyone can make a token, so none is ever quoted.
+_CAUSES: dict[type[Exception], tuple[str, str]] = {
+    jwt.ExpiredSignatureError: ("their token had expired", "A client that refreshes it and retries gets its answer"),
+    jwt.ImmatureSignatureError: ("their token was not valid yet", "Check the clocks of the issuer and the gateway"),
+    jwt.InvalidAudienceError: (
+        "their token's `aud` did not hold `caller.jwt.audience`",
+        "If these are your users, set that to the `aud` of their tokens",
+    ),
+    jwt.InvalidIssuerError: (
+        "their token's `iss` was not `caller.jwt.issuer`",
+        "If these are your users, set that to the `iss` of their tokens. A final slash counts",
+    ),
+    jwt.InvalidSignatureError: ("their token was not signed with a key that the route has", _OWN_KEY),
+    jwt.InvalidAlgorithmError: ("their token was signed with another kind of key than the route has", _OWN_KEY),
+    Exception: ("their token was not a well-formed JWT", "If your API has opaque tokens, use `caller.auth` instead"),
+}
+_IF_MISSING = {
+    "aud": "If your issuer gives none, as with Cognito's access tokens, take `caller.jwt.audience` out",
+    "iss": "If your issuer gives none, take `caller.jwt.issuer` out",
+}
 
 
 class JwtCallers:
@@ -29,28 +52,21 @@ class JwtCallers:
             claims = await self._verify(self._rule.jwt_in(request))
             if not float(claims.get("nbf", 0)) <= time.time() + _CLOCK_SKEW:
                 raise jwt.ImmatureSignatureError
-        except jwt.ExpiredSignatureError:
-            raise unverified("The token has expired") from None
-        except (jwt.PyJWTError, ValueError, TypeError, OverflowError):
-            raise unverified("The token is not valid here") from None
-        name = claims.get(self._settings.claim)
-        if type(name) not in (str, int) or name == "":
-            raise unverified(f"The token has no {self._settings.claim!r} claim")
-        issued = ascii(claims.get("iss")), ascii(name)  # one key may sign for several issuers
-        fields = {self._rule.fields[0].label: " ".join(issued).encode()}
-        if self._settings.audience is None:
-            # A token that the caller gave to another service must not fetch our responses.
-            audience = claims.get("aud")
-            audiences = sorted(map(ascii, audience if isinstance(audience, list) else [audience]))
-            fields[FieldName("claim", b"aud").label] = " ".join(audiences).encode()
-        return Caller(issued, fields)
+        except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
+            raise _refusal(error) from None
+        name, fields = caller_in(claims, self._rule.fields, compares_audience=self._settings.audience is None)
+        return self._rule.named(name, fields, request)
 
     async def _verify(self, token: bytes) -> dict[str, Any]:
         if self._key_set is None:
             return self._decode(token, self._key)
         keys = await self._key_set.find(jwt.get_unverified_header(token).get("kid"))
-        if not keys and not self._key_set.healthy:
-            raise messages.auth_unavailable("The issuer's keys can't be fetched")
+        if not keys and self._key_set.trouble:
+            raise messages.auth_unavailable(
+                "The issuer's keys can't be fetched",
+                cause=f"the issuer's keys could not be fetched: {self._key_set.trouble}",
+                advice="`caller.jwt.jwks_url` must be the `jwks_uri` in the issuer's /.well-known/openid-configuration",
+            )
         for key in keys:
             try:
                 return self._decode(token, key.key, key.algorithm)
@@ -64,6 +80,15 @@ class JwtCallers:
         options |= dict.fromkeys(("verify_iat", "verify_nbf", "verify_sub"), False)
         allowed = [name for name in _algorithms(key) if algorithm in (None, name)]
         return jwt.decode(token, key, allowed, options, issuer=settings.issuer, audience=settings.audience)
+
+
+def _refusal(error: Exception) -> Problem:
+    if isinstance(error, jwt.MissingRequiredClaimError):
+        cause, advice = f"their token had no `{error.claim}` claim", _IF_MISSING[error.claim]
+    else:
+        cause, advice = next(words for kind, words in _CAUSES.items() if isinstance(error, kind))
+    reason = "The token has expired" if isinstance(error, jwt.ExpiredSignatureError) else "The token is not valid here"
+    return unverified(reason, cause=cause, advice=advice)
 
 
 def _algorithms(key: object) -> list[str]:

@@ -104,10 +104,13 @@ class Connection:
         self._pq.enter_pipeline_mode()
         self._loop.add_reader(self._socket, self._receive)
 
-    def keep_plans_if(self, backend: int) -> None:
-        """Planning is most of a statement's cost. A pooler makes up the process id that it gives at login."""
-        if backend == self._pq.backend_pid:
-            self._prepared = {}
+    def is_pooled(self, backend: int) -> bool:
+        """A pooler makes up the process id that it gives at login."""
+        return backend != self._pq.backend_pid
+
+    def keep_plans(self) -> None:
+        """Planning is most of a statement's cost."""
+        self._prepared = {}
 
     def begin(self, timeout: float) -> None:
         """It goes out with the next statements."""

@@ -1,7 +1,7 @@
 """The table, and whether a server can keep the promise."""
 
 from gateway.core.records import FORMAT
-from gateway.store.contract import StoreRefused
+from gateway.store.contract import StoreRefused, StoreUnavailable
 from gateway.store.postgres.connection import Connection
 from gateway.store.rows import WITHDRAWN
 
@@ -47,7 +47,24 @@ async def prepare(db: Connection, where: str, timeout: float, *, allow_volatile:
             "twice. Turn it on. If its provider keeps commits safe by other means, as Neon does, or to accept the "
             "risk, set store.allow_volatile or pass --allow-volatile-store."
         )
+    if db.is_pooled(backend):
+        await _refuse_statement_pooling(db, where, timeout)
     if missing:
         db.begin(timeout)
         await db.commit(*((statement, ()) for statement in _CREATE.split(";")))
-    db.keep_plans_if(backend)
+    if not db.is_pooled(backend):
+        db.keep_plans()
+
+
+async def _refuse_statement_pooling(db: Connection, where: str, timeout: float) -> None:
+    """Such a pooler lets a transaction through only if it is sent in one piece, as most of ours are."""
+    try:
+        db.begin(timeout)
+        await db.ask(("SELECT 1", ()))
+        await db.commit()
+    except StoreUnavailable as error:
+        if "statement pooling" not in str(error):
+            raise
+        raise StoreRefused(
+            f"The pooler at {where} is in statement mode, which has no transactions. Set its pool_mode to transaction"
+        ) from None

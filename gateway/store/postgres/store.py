@@ -123,6 +123,9 @@ class PostgresStore(RowStore):
             self._swept[namespace] = rounds + 1, until
         return Census(*(await self._query(_CENSUS, namespace))[0])
 
+    async def has_beats(self, namespace: str) -> bool:
+        return bool(await self._query(f"SELECT 1 FROM {TABLE} WHERE (key, namespace, slot) = ('', $1, '')", namespace))
+
     async def vitals(self, namespace: str) -> Vitals:
         with contextlib.suppress(StoreRefused):  # the role may not end backends
             await self._pool.run((_END_LEFTOVERS, [number(int(self._timeout * 1000))]), timeout=self._timeout)

@@ -48,6 +48,7 @@ class Primary:
         self.doubtful = False  # whether to ask `refusal` before a claim
         self.fullness: float | None = None
         self.evicted: int | None = None
+        self.unchecked: list[str] = []
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self._links))
@@ -68,12 +69,14 @@ class Primary:
             raise StoreUnavailable(f"Redis at {where} is a replica, not the primary")
         if self.durability.auto and fitness.has_replicas(info):
             self.durability.min_replicas = 1
-        appendfsync = None
-        if not self.durability.min_replicas and not fitness.has_replicas(info):
+        appendfsync, alone = None, not self.durability.min_replicas and not fitness.has_replicas(info)
+        if alone:
             with contextlib.suppress(ErrorReply, ValueError):  # many services keep CONFIG to themselves
                 _, value = await pipeline.ask(b"CONFIG", b"GET", b"appendfsync")
                 appendfsync = value.decode()
         fitness.check(info, where, self.durability.accepted, appendfsync)
+        hidden = alone and appendfsync is None and not self.durability.accepted.volatile
+        self.unchecked = fitness.unchecked(info, where, hides_appendfsync=hidden, waits_for_replicas=not alone)
         self._connected_at = monotonic()
         self._note(info)
 

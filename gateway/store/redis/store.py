@@ -128,6 +128,10 @@ class RedisStore(Store):
     def fullness(self) -> float | None:
         return self._topology.fullness
 
+    @property
+    def unchecked(self) -> list[str]:
+        return [doubt for primary in dict.fromkeys(self._topology.primaries) for doubt in primary.unchecked]
+
     def part_of(self, ref: Ref) -> Primary | None:
         primaries = self._topology.primaries
         return primaries[ref.key[0]] if primaries else None
@@ -316,10 +320,19 @@ class RedisStore(Store):
         except ErrorReply:
             return True
 
-    async def vitals(self, namespace: str) -> Vitals:
+    async def _beat_buckets(self) -> dict[Primary, int]:
         if not self._topology.primaries:
             await self._topology.refresh()
-        bucket_of = {primary: bucket for bucket, primary in enumerate(self._topology.primaries)}
+        return {primary: bucket for bucket, primary in enumerate(self._topology.primaries)}
+
+    async def has_beats(self, namespace: str) -> bool:
+        for primary, bucket in (await self._beat_buckets()).items():
+            if await primary.link.command(b"EXISTS", _bucket(namespace, bucket) + b":beat"):
+                return True
+        return False
+
+    async def vitals(self, namespace: str) -> Vitals:
+        bucket_of = await self._beat_buckets()
         evicted = {primary.link.where: primary.evicted for primary in bucket_of if primary.evicted is not None}
         beats: dict[int, int] = {}
         for primary, bucket in bucket_of.items():

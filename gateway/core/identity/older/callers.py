@@ -1,7 +1,10 @@
 """A request's caller, as each older format named it and kept its fields."""
 
 import re
+from hashlib import sha256
 from operator import itemgetter
+
+import msgspec
 
 from gateway.core.callers.names import LONGEST_NAME, compiled
 from gateway.core.callers.rule import CLIENT_CERTIFICATE, LETTERS, Caller, CallerRule, FieldName, places, workloads
@@ -94,6 +97,12 @@ def caller_in(version: int, request: Request, rule: CallerRule, today: Caller) -
     if version == 3 and (mesh := FieldName("header", CLIENT_CERTIFICATE)) in values:
         values[mesh] = list(map(workloads, values[mesh]))
     return Caller(list(values.values()), {field.label: b"\n".join(value) for field, value in values.items()})
+
+
+def guest_digest(request: Request, salt: bytes) -> bytes:
+    """What format 3 told two guests apart by."""
+    sent = [request.fields.get(name, ()) for name in (b"x-forwarded-for", b"x-real-ip", b"user-agent")]
+    return sha256(salt + msgspec.msgpack.encode((request.peer.address, request.untrusted_addresses, sent))).digest()[:8]
 
 
 def default_caller_in(version: int, request: Request, rule: CallerRule) -> Caller:

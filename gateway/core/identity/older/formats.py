@@ -147,7 +147,7 @@ def _scope(version: int, route: OlderRoute, request: Request, content: Content, 
 def _fingerprint(
     version: int, route: OlderRoute, request: Request, content: Content, identity: Identity, scope: object
 ) -> bytes:
-    rule = route.identity
+    rule = replace(route.identity, ignore=replace(route.identity.ignore, frozen_limit=True))
     if version == 3:
         if not rule.compares_content:
             return _checksum(scope) + digest(scope, _selectors(request))[8:]

@@ -1,0 +1,1 @@
+"""What the log, the report and the console tell an operator about a refusal."""

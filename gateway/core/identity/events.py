@@ -1,0 +1,28 @@
+"""A CloudEvent's data. Some senders give one id to many events, which only their data tells apart."""
+
+import binascii
+import contextlib
+from dataclasses import replace
+from hashlib import sha256
+
+from gateway.core.http.request import Request
+from gateway.core.identity import documents
+from gateway.core.identity.content import Content, Ignored
+
+
+def data_digest(request: Request, content: Content, ignore: Ignored) -> bytes:
+    """The same for the data in a body of its own, and in an envelope, whose other members may change on the way."""
+    if b"ce-id" in request.fields:
+        return sha256(content.canonical_json(replace(ignore, spelling=True)) or content.body).digest()
+    try:
+        envelope = content.json()[0]
+        documents.remove(envelope, ignore.json)
+        data = documents.lookup(envelope, ("data",))
+        if data is None:
+            data = documents.lookup(envelope, ("data_base64",)) or ""
+            with contextlib.suppress(binascii.Error, TypeError):
+                return sha256(binascii.a2b_base64(data)).digest()
+        plain = data.encode() if isinstance(data, str) else documents.canonical(data, (), by_value=True)
+        return sha256(plain).digest()
+    except ValueError:
+        return sha256(content.body).digest()

@@ -1,0 +1,91 @@
+"""`caller.jwt`: tenants in a token, and why a token is refused."""
+
+import json
+import time
+import uuid
+
+import pytest
+
+from tests.harness.gateway import oncegate
+from tests.harness.issuer import Issuer
+from tests.harness.processes import wait_for
+
+IN_TENANT = {
+    "tid": lambda name: {"tid": name},
+    "org_id": lambda name: {"org_id": name},
+    "/o/id": lambda name: {"o": {"id": name}},
+    "custom:tenantId": lambda name: {"custom:tenantId": name},
+    "https://example.org/activeOrgId": lambda name: {"https://example.org/activeOrgId": name},
+    "/app_metadata/0/workspace": lambda name: {"app_metadata": [{"workspace": name}]},
+}
+
+
+@pytest.fixture
+def issuer(stack):
+    return stack.enter_context(Issuer())
+
+
+def test_one_sub_in_two_tenants_is_refused_or_else_two_callers(launch, upstream, issuer):
+    jwt = {"jwks_url": issuer.url}
+    routes = [
+        {"path": f"/{n}", "caller": {"jwt": jwt | {"claim": ["sub", claim]}}} for n, claim in enumerate(IN_TENANT)
+    ]
+    gateway = launch(defaults={"caller": {"jwt": jwt}}, routes=routes)
+
+    def pay(target, key, claims):
+        changing = {"https://accounts.example.org/session": str(uuid.uuid4()), "origin_jti": str(uuid.uuid4())}
+        return gateway.post(target, key, headers=issuer.bearer(**claims, **changing))
+
+    for number, (claim, claims) in enumerate(IN_TENANT.items()):
+        first = pay("/pay", claim, claims("acme"))
+        assert pay("/pay", claim, claims("acme")).is_replay_of(first)
+        assert pay("/pay", claim, claims("globex")).code == pay("/pay", claim, {}).code == "caller_changed"
+
+        firsts = {name: pay(f"/{number}", f"k{number}", claims(name)) for name in ("acme", "globex")}
+        assert all(
+            not one.replayed and pay(f"/{number}", f"k{number}", claims(name)).is_replay_of(one)
+            for name, one in firsts.items()
+        )
+    assert upstream.count == 3 * len(IN_TENANT)
+    assert "`caller.jwt.claim`" in oncegate("report", "--admin", gateway.admin_url).stdout
+
+
+def test_the_log_the_report_and_the_console_say_why_a_token_is_refused(launch, upstream, issuer):
+    def serves(exchange):
+        pages = {"/html": b"<p>Sign in</p>", "/about": b'{"jwks_uri": "/keys"}', "/other": b"{}"}
+        exchange.respond(200, pages[exchange.target])
+
+    upstream.handler = serves
+    routes = [
+        {"path": page, "caller": {"jwt": {"jwks_url": upstream.url + page}}} for page in ("/html", "/about", "/other")
+    ]
+    gateway = launch(
+        defaults={"caller": {"jwt": {"jwks_url": issuer.url, "issuer": "us", "audience": "shop"}}}, routes=routes
+    )
+    good = {"iss": "us", "aud": "shop"}
+    cases = [
+        ("/", issuer.bearer(iss="us"), "had no `aud` claim", "Cognito"),
+        ("/", issuer.bearer(**good, sub=None), "had no `sub` claim", "`caller.jwt.claim`"),
+        ("/", issuer.bearer(iss="secret-name", aud="shop"), "`iss` was not", "final slash"),
+        ("/", issuer.bearer(iss="us", aud="secret-name"), "`aud` did not hold", "their tokens"),
+        ("/", issuer.bearer(**good, exp=time.time() - 5), "had expired", "refreshes"),
+        ("/", issuer.bearer("another-key", **good), "not signed with a key", "`jwks_url`"),
+        ("/", {"Authorization": "Bearer secret-name"}, "not a well-formed JWT", "`caller.auth`"),
+        ("/", {}, "did not have one Authorization", "`caller.jwt.from`"),
+        ("/html", issuer.bearer(), "is not JSON", "jwks_uri"),
+        ("/about", issuer.bearer(), "describes the issuer", "jwks_uri"),
+        ("/other", issuer.bearer(), "no list of keys", "jwks_uri"),
+    ]
+    for target, headers, *_ in cases:
+        assert gateway.post(target, headers=headers).code == (
+            "caller_unverified" if target == "/" else "auth_unavailable"
+        )
+    lines = wait_for(lambda: len(found := gateway.events("request")) == len(cases) and found)
+    report, console = (
+        oncegate("report", gateway.log).stdout,
+        json.dumps(gateway.admin("GET", "/status").json["observed"]),
+    )
+    for line, (_, _, cause, advice) in zip(lines, cases, strict=True):
+        assert cause in line["cause"] and advice in line["advice"]
+        assert cause in report and cause in console
+    assert "secret-name" not in report + console + gateway.output()
