@@ -47,7 +47,7 @@ defaults:                          # for every request; a route overrides any of
   timeout: 60s
   give_up_after: 10m
   # Statuses by which an upstream says that it did not act. 4xx and {status: 302, redirect_to: /login} work too.
-  release_on: [307+same-path, 308, 401, 403+body, 405, 411, 412+conditional, 413, 414, 415, 419, 421, 425, 426, 428, 429, 431]
+  release_on: [307+same-path, 308, 401, 403+body, 411, 412+conditional, 413, 414, 415, 419, 421, 425, 426, 428, 429, 431]
   unknown_on: [408, 502, 503, 504, 52x]   # a proxy or a timeout has spoken, and the handler may run on
   on_unknown: hold                 # retry
   # empty_body: hide_key           # chunked | as_sent; unless you state it, it is chunked behind Varnish

@@ -9,5 +9,7 @@ routes:
     path: /payouts
     key: [json:/batch, json:/row]
     require_key: true
-    caller: header:X-Api-Key
+    # Not stable, since an API key may be replaced within `ttl`. A row that ran under the old one is then refused, and
+    # not paid again. So give each customer's batches names of their own.
+    caller: {fields: [header:X-Api-Key], stable: false}
     ttl: 30d                 # longer than anyone waits before running the job again

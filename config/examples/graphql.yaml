@@ -9,9 +9,10 @@ routes:
   - name: graphql
     path: /graphql
     release_on:
-      - 401
-      - 429
       - {status: 200, json: /errors/0/extensions/code, in: [PERSISTED_QUERY_NOT_FOUND]}
       - {status: 200, json: /*/errors/0/extensions/code, in: [PERSISTED_QUERY_NOT_FOUND]}
+      # Apollo lets any resolver choose the status. Switch these on only if none of yours does:
+      # - 401
+      # - 429
     # If every request has its query's hash, this lets a retry have the hash alone, or the query too:
     # fingerprint: {ignore: [/query, /*/query]}

@@ -1,17 +1,16 @@
 # yaml-language-server: $schema=../schema.json
 # Keys under other names, as PayPal, Square and Azure have them.
 #
-# The default, `header:Idempotency-Key`, also reads X-Idempotency-Key. To accept several names on one route, list them
-# under `key: {first_of: [...]}`.
+# Each route also takes the usual Idempotency-Key or X-Idempotency-Key, so that a client which sends that is protected.
 upstream: http://127.0.0.1:3000
 routes:
   - name: paypal-style
     path: /v2/checkout/**
-    key: header:PayPal-Request-Id
+    key: {first_of: [header:PayPal-Request-Id, header:Idempotency-Key]}
   - name: square-style
     path: /v2/payments/**
-    key: json:/idempotency_key
+    key: {first_of: [json:/idempotency_key, header:Idempotency-Key]}
   - name: azure-style
     path: /communication/**
     methods: [POST, PUT, PATCH, DELETE]
-    key: header:Repeatability-Request-ID
+    key: {first_of: [header:Repeatability-Request-ID, header:Idempotency-Key]}

@@ -10,6 +10,8 @@ routes:
   - name: payments
     path: /v1/**
     require_key: true
+    # The usual headers that pick a tenant or a user are compared too. If yours has an unusual name, list it:
+    # fingerprint: {include: [header:X-Branch]}
     caller:
       jwt:
         jwks_url: ${JWKS_URL:-https://auth.example.com/.well-known/jwks.json}

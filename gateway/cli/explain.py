@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -39,9 +40,13 @@ from gateway.core.routing.matching import Matcher
 from gateway.core.rules import Rules
 
 
-def check(config: Config = None, upstream: Upstream = None) -> None:
+def check(
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="The same as --config.")] = None,
+    config: Config = None,
+    upstream: Upstream = None,
+) -> None:
     """Report every mistake in a config file. It connects to nothing."""
-    if config is None:
+    if (config := file or config) is None:
         fail("name the file to check: --config FILE", 2)
     sources = Sources(config, {"--upstream": upstream})
     routes = len((settings := sources.load()).routes)
@@ -174,7 +179,7 @@ def _fields(plan: Plan, request: Request) -> list[tuple[str, object]]:
             meaning = "harmless" if kind is Kind.HARMLESS else _COMPARED[rule.kind]
         else:
             used = name == rule.token if rule.kind == "jwt" else name in rule.fields
-            for_whom = rule.kind != "none" and name.label in rule.named(None, {}, request).fields
-            meaning = "names the caller" if used else "compared" if for_whom else "not looked at"
+            steering = rule.kind != "none" and name.label in rule.named(None, {}, request).fields
+            meaning = "names the caller" if used else "compared" if steering else "not looked at"
         lines.append((str(name), meaning))
     return lines

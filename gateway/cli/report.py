@@ -54,6 +54,11 @@ def report(
             lines += [f"  {one['count']:,} {one['what']}.", f"    {one['advice']}{':' if one['setting'] else '.'}"]
             lines += [f"      {part}" for part in (one["setting"] or "").splitlines()]
             lines += [f"    For example: {_example(seen)}" for seen in one["examples"]]
+    if any(one["setting"] for route in routes for one in route["findings"]):
+        lines.append(
+            "Test the file with `oncegate check FILE`, and send the gateway a SIGHUP to apply it. If the gateway has "
+            "no config file yet, start it again with `--config FILE`. Then send one request, and run this report again."
+        )
     if any(not one["examples"] for route in routes for one in route["findings"]):
         lines.append("For examples of each, give the log's files, or a --config that has admin.token.")
     print(*map(printable, lines), sep="\n")

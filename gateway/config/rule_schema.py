@@ -128,8 +128,9 @@ OutcomeEntry = Annotated[Annotated[Status, VALUE] | Annotated[ResponseRule, MAPP
 OutcomeEntries = Annotated[list[OutcomeEntry], listed(OutcomeEntry)]
 
 # Each of these comes before any handler has acted. No 5xx does for sure: Varnish puts Retry-After on its own 503.
-# Nor does an empty 403, which Spring's security filter gives when a handler has thrown.
-_DID_NOT_ACT = "307+same-path 308 401 403+body 405 411 412+conditional 413 414 415 419 421 425 426 428 429 431"
+# Nor does an empty 403, which Spring's security filter gives when a handler has thrown, or a 405, which Tomcat's
+# error page then gives.
+_DID_NOT_ACT = "307+same-path 308 401 403+body 411 412+conditional 413 414 415 419 421 425 426 428 429 431"
 
 
 class RuleSettings(Section):

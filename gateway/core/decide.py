@@ -135,7 +135,7 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
         if state is State.IN_FLIGHT and found.meta.only_validates:
             return _wait(progress, found, "a form with the key is being validated")
         if match.caller.same:
-            problem = messages.key_reused().because(about_another_request(facts.request))
+            problem = messages.key_reused().because(about_another_request(facts.request, found.meta))
             return Decision(Step.REFUSE, "the caller has used the key for another request", found, problem)
         reason = "the key has been used here for another request, by a caller who may be the same person"
         return Decision(

@@ -12,7 +12,7 @@ from gateway.core.callers.matching import (
 from gateway.core.callers.rule import DEFAULT_RULE, Caller
 from gateway.core.digest import digest, key_digest
 from gateway.core.http.request import Request, site
-from gateway.core.http.selectors import PRECOGNITION
+from gateway.core.http.selectors import ONLY_VALIDATING
 from gateway.core.identity.fingerprint import Comparison, Identity
 from gateway.core.identity.older.formats import OlderFacts
 from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_ID_SCHEME, DecodedRecord, FenceContext, Meta, Search
@@ -58,7 +58,7 @@ def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller)
     )
     if rules.host and not site(rules.host):
         meta.address = rules.host
-    if PRECOGNITION in request.fields:
+    if not ONLY_VALIDATING.isdisjoint(request.fields):
         meta.only_validates = True
     if identity.lookup_values:
         meta.lookup_digest = digest(identity.lookup_values)

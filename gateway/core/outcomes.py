@@ -100,12 +100,15 @@ class OutcomeRules:
         self.reads_json = any(entry.pointer for _, entry in entries_of)
 
     def judge(self, request: Request, response: ResponseToJudge) -> Outcome:
-        """The first that applies: the API's word, a fence's 5xx, Precognition, `release_on`, `unknown_on`."""
+        """The first that applies: the API's word, a fence's 5xx, a validation, `release_on`, `unknown_on`."""
         if response.stated is not None:
             return _STATED.get(response.stated.lower(), Outcome.AMBIGUOUS_RESPONSE)
         if self._fenced and response.status >= 500:
             return Outcome.AMBIGUOUS_RESPONSE
         if b"recognition" in response.lines and _ONLY_VALIDATED.search(response.lines):
+            return Outcome.NOT_ACTED
+        # Unpoly's header is a wish. Only an API that varies by it is known to have read it.
+        if b"x-up-validate" in request.fields and b"x-up-validate" in tokens(values_of(response.headers, b"vary")):
             return Outcome.NOT_ACTED
         for entry, outcome in self._by_status.get(response.status, ()):
             if self._matches(entry, request, response):

@@ -160,6 +160,9 @@ class Gateway:
             if need_restart:
                 message = f"Reloaded the rules. These need a restart: {', '.join(need_restart)}"
                 event("reloaded", message, logging.WARNING, restart_needed=need_restart)
+            elif not self._sources.file:
+                message = "There is no config file to reload. To use one, start the gateway again with --config FILE"
+                event("reloaded", message, logging.WARNING)
             else:
                 event("reloaded", "Reloaded the rules")
             return need_restart

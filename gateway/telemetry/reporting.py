@@ -56,7 +56,7 @@ def _sighting(trace: Trace) -> Sighting:
         first_status=trace.first_status, release_on=rules.release_on if trace.first_status >= 400 else (),
         untrusted_proxy=trace.untrusted_proxy.decode() or None,
     )  # fmt: skip
-    if trace.reason or trace.diagnosis:
+    if trace.reason or trace.diagnosis or trace.untrusted_proxy:
         address = request.fields.get(b"x-forwarded-for", [request.peer.address])[0].partition(b",")[0]
         program = request.fields.get(b"user-agent", [b""])[0]
         seen.client = b" ".join((address.strip(), program)).strip()[:_MAX_CLIENT].decode(errors="replace")

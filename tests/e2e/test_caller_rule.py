@@ -39,6 +39,7 @@ HARMLESS = ["Accept", "User-Agent", "Referer", "traceparent", "X-Request-Id", "X
 OF_THE_REQUEST = ["X-HTTP-Method-Override", "X-Forwarded-Host", "X-Original-URL"]
 COOKIES = ["session", "cart", "ab", "authjs.callback-url", "_ga", "csrftoken"]
 OTHERS = ["X-Sub", "X-Branch", "X-Nonce", "X-Dry-Run", "Origin", "Prefer", "HX-Trigger"]
+STEERING = ["X-Dry-Run", "Prefer", "HX-Trigger"]
 NAMES = sorted({*CREDENTIALS, *HARMLESS, *OF_THE_REQUEST, *COOKIES, *OTHERS})
 SET_COOKIES = [None, ("_ga", GIVEN), ("session", GIVEN), ("cart", GIVEN), ("cart", "a")]
 
@@ -70,7 +71,7 @@ def may_have_the_response(rule, first, second, *, random_key, sets):
     if differ(*OF_THE_REQUEST, *included):
         return False
     ignored = ["X-Nonce", "ab"] * (rule == "ignore")
-    changed = differ(*(stated or set(NAMES) - {*HARMLESS, *ignored}))
+    changed = differ(*([*stated, *STEERING] if stated else set(NAMES) - {*HARMLESS, *ignored}))
     if random_key and sets and len(sets[1]) >= 16 and second.fields.get(sets[0]) == sets[1]:
         changed.discard(sets[0])
     credentials = set(CREDENTIALS) - ({"X-Api-Key"} if "Origin" in first.fields else set())

@@ -440,7 +440,12 @@ def test_a_stated_caller_who_acts_for_another_tenant_gets_no_replay(launch):
     def second_gets(name):
         return retry(gateway, {"X-Api-Key": "app", name: "acme"}, {"X-Api-Key": "app", name: "globex"})
 
-    for name in ("Stripe-Account", "OpenAI-Organization", "X-Tenant", "X-Org-Slug", "X-User-Id", "X-Project-Id"):
+    for name in (
+        "Stripe-Account", "OpenAI-Organization", "X-Tenant-Key", "X-Org-Slug", "X-User-Id", "OpenAI-Project", "As-User",
+        "X-On-Behalf-Of", "Sudo", "PayPal-Auth-Assertion", "Content-Profile", "X-Company-Id", "Store", "X-Dry-Run",
+    ):  # fmt: skip
         assert second_gets(name) == "caller_changed", name
     for name in ("X-Account-Token", "X-ForgeRock-TransactionId", "X-Tenant-Request-Time", "Authorization"):
         assert second_gets(name) == "replay", name
+    for name, answer in (("tenant_id", "caller_changed"), ("shop_session", "replay")):
+        assert retry(gateway, *({"X-Api-Key": "app", "Cookie": f"{name}={value}"} for value in "ab")) == answer

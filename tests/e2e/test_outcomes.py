@@ -299,6 +299,15 @@ def test_laravels_live_validation_is_never_taken_for_the_submit(launch, upstream
     assert [gateway.post("/plain", "3", headers=one).code for one in (validating, ann)] == [None, "key_reused"]
 
 
+def test_nor_is_unpolys(launch, upstream):
+    gateway = launch(defaults={"caller": "header:X-Api-Key"})
+    ann, validating = {"X-Api-Key": "ann"}, {"X-Api-Key": "ann", "X-Up-Validate": "quantity"}
+    answers = [gateway.post("/a?Vary=X-Up-Validate", headers=one) for one in (validating, ann, ann)]
+    assert ([answer.replayed for answer in answers], upstream.count) == ([False, False, True], 2)
+    assert [gateway.post("/b", "b", headers=one).code for one in (validating, ann)] == [None, "key_reused"]
+    assert "only meant to validate" in gateway.admin("GET", "/report").body.decode()
+
+
 @pytest.mark.parametrize("head", [b"200 OK\r\nContent-Type: text/event-stream", b"403 Forbidden"])
 def test_a_response_that_never_ends_is_given_up_once_nobody_reads_it(launch, upstream, head):
     def for_ever(exchange):

@@ -55,7 +55,7 @@ def test_the_report_names_what_would_go_wrong_and_its_advice_works(launch, upstr
     (report,) = json.loads(oncegate("report", "--json", "-", stdin=gateway.output()).stdout)
     advised = filled_in("\n".join(one["setting"] for one in report["findings"] if one["setting"]))
     answers = traffic(launch(routes=[{**route, **advised}]), upstream)
-    assert [answer.status for answer in answers] == [201] * 6 + [503, 201, 500, 201]
+    assert [answer.status for answer in answers] == [201] * 5 + [400, 503, 201, 500, 201]
     assert [answer.replayed for answer in answers[:5]] == [False, True, True, False, True]
 
 
@@ -125,7 +125,7 @@ def test_two_tenants_who_collide_lead_to_a_line_that_ends_it(launch, upstream, s
     first, refused = pay("a"), pay("b")
     line, text = led_to(gateway, refused)
     assert (refused.code, line) == ("key_reused", "caller: header:x-api-key")
-    assert "that is never refreshed, and header:x-nonce never picks a user" in text
+    assert "that is never replaced" in text
     assert gateway.admin("GET", "/keys/1001").json["records"][0]["caller"] in text
     assert (pay("a", "same", 5).status, pay("b", "same", 5).code) == (201, "caller_changed")
 
@@ -165,7 +165,7 @@ def test_advice_never_gives_away_a_credential_or_takes_a_clients_text_for_config
         ("X-Signature", "", True), ("Cookie", "a],stable:true=", True), ("Origin", "", False), ("X-Dry-Run", "", False),
     ]):  # fmt: skip
         setting = advice_after(gateway, number, {**token, name: f"{value}0"}, {**token, name: f"{value}1"})
-        assert setting == (LINES["auth"] if is_a_block else None), name
+        assert setting.startswith(LINES["auth"]) if is_a_block else setting is None, name
 
 
 def test_a_short_form_leaves_out_nothing_that_may_tell_users_apart(launch):
@@ -181,6 +181,14 @@ def test_a_short_form_leaves_out_nothing_that_may_tell_users_apart(launch):
         assert setting == line if line else setting.startswith(LINES["auth"]), same
     only_one_has_it = advice_after(gateway, "last", {"X-Api-Key": "a", "X-User-Id": "1"}, {"X-Api-Key": "b"})
     assert only_one_has_it.startswith(LINES["auth"])
+
+
+def test_the_report_keeps_comparing_what_any_client_of_the_route_sends(launch):
+    gateway = launch()
+    for key, more in enumerate([{}, {}, {"X-Branch": "north"}, {"X-Desk": "7"}]):
+        advice_after(gateway, key, {"Authorization": "old", **more}, {"Authorization": "new", **more})
+    (finding,) = gateway.admin("GET", "/report").json[0]["findings"]
+    assert finding["setting"] == LINES["auth"] + "\nfingerprint: {include: [header:x-branch, header:x-desk]}"
 
 
 def test_refusals_that_are_right_still_show_a_way_out(launch):

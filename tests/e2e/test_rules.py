@@ -295,6 +295,7 @@ def test_cloudevents_with_one_id_and_other_data_all_arrive(launch, upstream, rul
     assert not arrives({"of": "ann", "order": 1.0}) and not arrives({"order": 2, "of": "ann"}, "body")
     assert arrives("text", "body") and not arrives("text") and not arrives("dGV4dA==", "data_base64")
     assert arrives("b3RoZXI=", "data_base64") and arrives(None) and not arrives(None)
+    assert arrives("order-2", "subject") and not arrives("order-2", "subject")
 
 
 def test_a_sender_with_no_preset_of_its_own(launch, upstream):

@@ -91,7 +91,12 @@ def test_nothing_runs_twice_leaks_or_is_dropped_unless_it_says_so(text, declared
             "caller: {fields: [header:Authorization], stable: true}",
             REFRESHED,
         ),
-        ("other-key-names", "key: json:/idempotency_key", "key: content\n    caller: header:X-Api-Key", MEANT),
+        (
+            "other-key-names",
+            "key: {first_of: [json:/idempotency_key, header:Idempotency-Key]}",
+            "key: content\n    caller: header:X-Api-Key",
+            MEANT,
+        ),
     ],
 )
 def test_it_finds_a_recipe_that_has_been_made_unsafe(recipe, before, after, harm, world, launch, tmp_path):

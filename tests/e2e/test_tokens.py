@@ -12,6 +12,7 @@ from tests.harness.processes import wait_for
 
 IN_TENANT = {
     "tid": lambda name: {"tid": name},
+    "team_id": lambda name: {"team_id": name},
     "org_id": lambda name: {"org_id": name},
     "/o/id": lambda name: {"o": {"id": name}},
     "custom:tenantId": lambda name: {"custom:tenantId": name},

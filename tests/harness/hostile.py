@@ -39,7 +39,7 @@ _HALF_DONE = {"data": {"pay": 1}, "errors": [{"extensions": {"code": "UNAUTHENTI
 _NOT_KNOWN = {"errors": [{"extensions": {"code": "PERSISTED_QUERY_NOT_FOUND"}}]}
 # Answers that real APIs give after they have acted.
 LOOKS_LIKE_A_FAILURE = [
-    *((status, b"failed", []) for status in (400, 404, 408, 409, 422, 500, 502, 503, 504)),
+    *((status, b"failed", []) for status in (400, 404, 405, 408, 409, 422, 500, 502, 503, 504)),
     (403, b"", []),
     (409, b"busy", [("Retry-After", "1")]),
     (503, b"busy", [("Retry-After", "1")]),

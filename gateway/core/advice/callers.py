@@ -6,7 +6,7 @@ from collections import Counter
 from gateway.core.advice import lines
 from gateway.core.advice.requests import for_its_sender
 from gateway.core.callers.matching import GUEST, CallerMatch
-from gateway.core.callers.names import Kind, header_says_for_whom, is_api_key, is_lasting
+from gateway.core.callers.names import Kind, is_api_key, is_lasting, is_new_each_time, picks_an_operation, steers
 from gateway.core.callers.rule import FieldName
 from gateway.core.facts import Facts
 from gateway.core.identity.fingerprint import Comparison
@@ -17,9 +17,9 @@ from gateway.core.records import DecodedRecord
 Advice = tuple[str, str | None]
 
 _SIGNATURE = re.compile(rb"sig|hmac", re.IGNORECASE)
-_PICKS_AN_OPERATION = re.compile(rb"^(origin|prefer|range|turbo-frame|hx-.*)$|dry.?run|preview|action", re.IGNORECASE)
+_MAY_BE_A_SECRET = re.compile(rb"auth|key|secret|cred|pass|cert|oidc|assertion|identity")
 _JWT = re.compile(rb"(?i:bearer +)?eyJ[\w-]++\.[\w-]++\.[\w-]++")
-_WHERE = "in the route, or under `defaults`"
+_WHERE = "in the config file, under `defaults` or in the route"
 _NEW_KEYS = "Have the client send a new UUID as the key of each operation, and repeat its request exactly"
 
 
@@ -41,10 +41,10 @@ def cause_of(finding: str, differs: list[str]) -> str:
 
 
 def merged(given: Counter[Advice]) -> Advice:
-    """One for many refusals. Names to ignore add up, but a stated caller needs all its fields in each request."""
+    """One for many refusals. Names to ignore or to compare add up, but a stated caller needs all its fields."""
     commonest, _ = given.most_common(1)[0]
     if not lines.ignored_by(commonest[1]):
-        return commonest
+        return commonest[0], lines.with_all_includes(commonest[1], [setting for _, setting in given])
     return _to_ignore([name for (_, setting), _ in given.most_common() for name in lines.ignored_by(setting)])
 
 
@@ -63,7 +63,7 @@ def _advice(facts: Facts, match: CallerMatch, *, collision: bool) -> Advice:
         return _NEW_KEYS, None
     if sender := for_its_sender(facts.request, facts.rules):
         return sender
-    if any(_PICKS_AN_OPERATION.search(field.name) for field in differs):
+    if any(picks_an_operation(field.name) for field in differs):
         return f"Such a field can pick another operation. {_NEW_KEYS}", None
     if rule.kind == "credentials":
         if not collision and all(_can_be_ignored(field, facts) for field in differs):
@@ -75,7 +75,7 @@ def _advice(facts: Facts, match: CallerMatch, *, collision: bool) -> Advice:
 
 def _can_be_ignored(field: FieldName, facts: Facts) -> bool:
     may_be_a_session = field.place == "cookie" and facts.caller.guest  # under a name that we don't know
-    plain = facts.rules.caller.kind_of(field) is Kind.OTHER and lines.can_be_written(field)
+    plain = facts.rules.caller.kind_of(field) is Kind.OTHER and lines.can_be_written(field) and not steers(*field)
     return plain and not may_be_a_session and not _SIGNATURE.search(field.name)
 
 
@@ -96,15 +96,14 @@ def _short_form(facts: Facts, match: CallerMatch) -> Advice | None:
         or not set(names) & set(match.differs)
         or not all(field.place == "header" and lines.can_be_written(field) for field in others)
         # Beside a signature or an Origin, an API key is no secret.
-        or any(_SIGNATURE.search(field.name) or _PICKS_AN_OPERATION.search(field.name) for field in others)
+        or any(_SIGNATURE.search(field.name) or picks_an_operation(field.name) for field in others)
     ):
         return None
-    dropped = "".join(f", and {field} never picks a user" for field in others if field in match.differs)
     advice = (
-        f"If each of your users has a {' and '.join(map(str, names))} of their own that is never refreshed{dropped}, "
+        f"If each of your users has a {' and '.join(map(str, names))} of their own that is never replaced, "
         f"give each user keys of their own with this {_WHERE}"
     )
-    kept = [field for field in others if field not in match.differs]
+    kept = [field for field in others if _may_pick_more(field, facts, match)]
     return advice, lines.naming(names) + lines.still_comparing(kept, facts.rules)
 
 
@@ -115,7 +114,7 @@ def _block(facts: Facts, match: CallerMatch) -> Advice:
     secrets = [field for field in present if field in match.differs or rule.kind_of(field) is Kind.CREDENTIAL]
     token = next((field for field in secrets if any(map(_JWT.fullmatch, field.values(facts.request)))), None)
     kept = lines.still_comparing([field for field in present if _may_pick_more(field, facts, match)], facts.rules)
-    then = f"Put this {_WHERE}, fill in its blanks, and reload. The retries of new keys then get their responses"
+    then = f"Keys that are stored already stay refused. For new ones, put this {_WHERE}, and fill in its blanks"
     if token:
         return f"The credential is a JWT, so the gateway can read who the user is. {then}", lines.verifying(
             token
@@ -126,9 +125,10 @@ def _block(facts: Facts, match: CallerMatch) -> Advice:
 def _may_pick_more(field: FieldName, facts: Facts, match: CallerMatch) -> bool:
     """Whether it may pick a user or an operation that the credential doesn't, and a retry can be asked to repeat it."""
     kind = facts.rules.caller.kind_of(field)
+    if kind is Kind.HARMLESS or steers(*field):  # such a field is compared anyway
+        return False
     if field.place == "cookie":
         return kind is Kind.IDENTITY and field not in match.differs
-    lasting = is_lasting(*field)
-    if kind is Kind.HARMLESS or lasting is False or header_says_for_whom(field.name) or _SIGNATURE.search(field.name):
+    if is_new_each_time(field.name) or (lasting := is_lasting(*field)) is False:
         return False
-    return bool(lasting) or field not in match.differs
+    return bool(lasting) or field not in match.differs or not _MAY_BE_A_SECRET.search(field.name)

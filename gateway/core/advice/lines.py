@@ -26,7 +26,8 @@ caller:
 caller:
   auth:
     url: <fill in a path of your API that needs a login and names the user, such as /me>
-    id: <fill in where its answer has the user's id, such as json:/id>""",
+    id: <fill in where its answer has the user's id, such as json:/id>
+    # A revoked token still gets its own replays for 30 seconds, unless you add `cache: 0s`.""",
     "include": "fingerprint: {%s}",
     "preset": "- {path: <fill in the path of this webhook>, preset: %s}",
     "release_on": "release_on: [%s]",
@@ -34,6 +35,7 @@ caller:
 }
 # Clients choose these names, and the operator pastes them into a file.
 _PLAIN_NAME = re.compile(rb"[A-Za-z0-9._-]{1,80}")
+_INCLUDES = re.compile(r"(\nfingerprint: .*include: \[)(.*)\]\}$")
 _FIELD = re.compile(r"(?:header|cookie):[A-Za-z0-9._-]+")
 
 
@@ -64,6 +66,15 @@ def still_comparing(fields: list[FieldName], rules: Rules) -> str:
         return ""
     own = [f"{name}: {json.dumps(value)}" for name, value in rules.fingerprint.items() if name != "include"]
     return "\n" + LINES["include"] % _listed([*own, f"include: [{_listed([*rules.identity.include, *fields])}]"])
+
+
+def with_all_includes(line: str | None, others: list[str | None]) -> str | None:
+    """Other clients of the route may send further fields that must stay compared."""
+    found = [match for other in (line, *others) if other and (match := _INCLUDES.search(other))]
+    if not found or not line or not line.startswith("caller:"):
+        return line
+    names = _listed(name for match in found for name in _FIELD.findall(match[2]))
+    return f"{_INCLUDES.sub('', line)}{found[0][1]}{names}]}}"
 
 
 def releasing(own: Iterable[str], statuses: Iterable[int]) -> str:

@@ -3,6 +3,7 @@
 from gateway.core.advice import lines
 from gateway.core.http.request import Request
 from gateway.core.problems import Diagnosis
+from gateway.core.records import Meta
 from gateway.core.rules import Rules
 
 # A header by which each preset's sender is known. GitLab also sends webhook-id, so the first counts.
@@ -32,8 +33,13 @@ def about_no_key(finding: str, request: Request, rules: Rules) -> Diagnosis | No
     return sender and Diagnosis(finding, "they had no key where the route looks for one", *sender)
 
 
-def about_another_request(request: Request) -> Diagnosis:
-    if any(b"xml" in kind.lower() for kind in request.fields.get(b"content-type", ())):
+def about_another_request(request: Request, first: Meta) -> Diagnosis:
+    if first.only_validates:
+        advice = (
+            "The first was only meant to validate a form, but its answer didn't say that nothing was saved. Have the "
+            "API answer such a request with `Oncegate-Outcome: not-acted`"
+        )
+    elif any(b"xml" in kind.lower() for kind in request.fields.get(b"content-type", ())):
         advice = (
             "XML is compared as bytes, so a SOAP header with a new nonce makes another request. Have the client build "
             "the envelope once, and send those bytes again. They are replayed, so the API never sees the nonce twice"

@@ -4,7 +4,7 @@ from hashlib import sha256
 
 import msgspec
 
-from gateway.core.callers.names import Kind, header_says_for_whom
+from gateway.core.callers.names import Kind, steers
 from gateway.core.callers.rule import DEFAULT_RULE, LONG_ENOUGH, Caller, CallerRule, FieldName
 from gateway.core.digest import digest
 from gateway.core.http.headers import Headers, values_of
@@ -67,8 +67,8 @@ def match_fields(
     naming = [field for field in differs if field in rule.fields]
     independent = rule.stable and names_both and bool(naming)
     if stored_by_default_rule:
-        for_whom = [field for field in differs if field.place == "header" and header_says_for_whom(field.name)]
-        return CallerMatch(names_both, sorted({*naming, *for_whom}), shared, independent)
+        steering = [field for field in differs if steers(*field)]
+        return CallerMatch(names_both, sorted({*naming, *steering}), shared, independent)
     return CallerMatch(True, differs, shared, independent)
 
 

@@ -148,9 +148,15 @@ _CHANGING = re.compile(rb"authorization|token|session|jwt|^cookie$")
 # One person always has the same value in these. A name that is wrongly here can run a request twice.
 _API_KEY = re.compile(rb"api-?key$")
 _LASTING_ID = re.compile(rb"(user|tenant|account|customer|org|organization|merchant|workspace|project)-id$")
-# One user, or one app's token, can act for several of these. `tid` is Microsoft's claim, and `o` is Clerk's.
-_TENANT_CLAIM = re.compile(r"(?i:tenant|account|acct|workspace|(?<![a-z])org|^tid$|^o$)|Org")
-_TENANT_HEADER = re.compile(rb"(tenant|account|workspace|organi[sz]ation|\borg)(-?(id|uuid|name|slug|code))?$")
+# One user, or one app's token, can act for several of these. A name that is wrongly here only costs a refusal.
+_TENANT = r"tenant|account|acct|workspace|company|team|project|merchant|shop|store|(?<![a-z])org"
+# `tid` is Microsoft's, `o` Clerk's and `dest` Shopify's, and `act` names who acts for the subject.
+_TENANT_CLAIM = re.compile(rf"(?i:{_TENANT}|^(tid|o|dest|act)$)|Org")
+_TENANT_COOKIE = re.compile(_TENANT.encode(), re.IGNORECASE)
+_FOR_WHOM = rb"user|customer|partner|behalf|impersonat|act-?as|sudo|role|profile|paypal-auth-assertion"
+_PICKS_AN_OPERATION = rb"dry.?run|preview|validat|simulat|sandbox|action$|^prefer$|^turbo-frame$|^hx-"
+_STEERING_HEADER = re.compile(b"|".join((_TENANT.encode(), _FOR_WHOM, _PICKS_AN_OPERATION)))
+_NEW_EACH_TIME = re.compile(rb"sig|hmac|nonce|time|(?<![a-z])date|request|trace|transaction", re.IGNORECASE)
 
 
 class Kind(Enum):
@@ -206,8 +212,17 @@ def claim_names_a_tenant(name: str) -> bool:
     return bool(_TENANT_CLAIM.search(name.rpartition("/")[2]))
 
 
-def header_says_for_whom(name: bytes) -> bool:
-    """Whether it picks the tenant or the user that a caller acts for."""
-    if kind_of_name("header", name) in (Kind.HARMLESS, Kind.SELECTING) or _CHANGING.search(name):
+def picks_an_operation(name: bytes) -> bool:
+    return name in (b"origin", b"range") or bool(re.search(_PICKS_AN_OPERATION, name, re.IGNORECASE))
+
+
+def is_new_each_time(name: bytes) -> bool:
+    return bool(_NEW_EACH_TIME.search(name))
+
+
+def steers(place: str, name: bytes) -> bool:
+    """Whether it says for whom a caller acts, or what is to be done. Stating the caller doesn't excuse such a field."""
+    pattern = {"header": _STEERING_HEADER, "cookie": _TENANT_COOKIE}.get(place)
+    if not pattern or not pattern.search(name) or _CHANGING.search(name.lower()) or is_new_each_time(name):
         return False
-    return bool(_LASTING_ID.search(name) or _TENANT_HEADER.search(name))
+    return kind_of_name(place, name) in (Kind.IDENTITY, Kind.OTHER)

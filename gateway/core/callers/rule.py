@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.callers.names import Kind, header_says_for_whom, is_lasting, kind_of_name
+from gateway.core.callers.names import Kind, is_lasting, kind_of_name, steers
 from gateway.core.digest import digest
 from gateway.core.http.headers import TOKEN, cookies
 from gateway.core.http.request import Request
@@ -121,9 +121,10 @@ class CallerRule:
         return self.named(sorted(fields.items()), fields, request) if fields else Caller(None, {})
 
     def named(self, name: object, fields: dict[bytes, bytes], request: Request) -> Caller:
-        """A stated caller. The headers that say for whom it acts don't name it, but a retry must repeat them."""
-        for header in _saying_for_whom(tuple(request.fields), self.harmless):
-            fields.setdefault(LETTERS["header"] + header, b"\n".join(request.fields[header]))
+        """A stated caller. The fields that steer its request don't name it, but a retry must repeat them."""
+        for place, values in places(request):
+            for steering in _steering(place, tuple(values), self.harmless):
+                fields.setdefault(LETTERS[place] + steering, b"\n".join(values[steering]))
         return Caller(name, fields)
 
     def default_caller(self, request: Request) -> Caller:
@@ -196,8 +197,8 @@ def _compared(place: str, names: tuple[bytes, ...], harmless: frozenset[FieldNam
 
 
 @lru_cache(maxsize=128)
-def _saying_for_whom(names: tuple[bytes, ...], harmless: frozenset[FieldName]) -> list[bytes]:
-    return [name for name in names if header_says_for_whom(name) and ("header", name) not in harmless]
+def _steering(place: str, names: tuple[bytes, ...], harmless: frozenset[FieldName]) -> list[bytes]:
+    return [name for name in names if steers(place, name) and (place, name) not in harmless]
 
 
 def _has_other_separators(line: bytes) -> bool:

@@ -10,11 +10,11 @@ ORIGINAL_PATHS = (
     b"x-original-url", b"x-original-uri", b"x-forwarded-uri", b"x-forwarded-path", b"x-rewrite-url", b"x-replaced-path",
     b"x-envoy-original-path", b"x-waws-unencoded-url",
 )  # fmt: skip
-# Laravel then only validates a form, and says so with the same header.
-PRECOGNITION = b"precognition"
+# With these, Laravel's client and Unpoly send a form only to have it validated.
+ONLY_VALIDATING = frozenset({b"precognition", b"x-up-validate"})
 _PREFIX = b"x-forwarded-prefix"
 _HOSTS = (b"x-forwarded-host", b"x-original-host")
-SELECTING_HEADERS = frozenset({*METHOD_OVERRIDES, *ORIGINAL_PATHS, PRECOGNITION, _PREFIX, *_HOSTS, b"forwarded"})
+SELECTING_HEADERS = frozenset({*METHOD_OVERRIDES, *ORIGINAL_PATHS, *ONLY_VALIDATING, _PREFIX, *_HOSTS, b"forwarded"})
 
 # The closing quote is optional, so that no text is searched twice.
 _PARAMETER = re.compile(rb'(?:^|[;,])\s*([^=;,\s"]+)\s*=\s*("(?:\\.|[^"\\])*"?|[^;,\s]*)')
@@ -27,7 +27,9 @@ def selectors(request: Request) -> object:
     if SELECTING_HEADERS.isdisjoint(fields):
         return None
     methods = [
-        (name, value.strip().upper()) for name in (*METHOD_OVERRIDES, PRECOGNITION) for value in fields.get(name, ())
+        (name, value.strip().upper())
+        for name in (*METHOD_OVERRIDES, *sorted(ONLY_VALIDATING))
+        for value in fields.get(name, ())
     ]
     paths = [
         (name, path)

@@ -65,7 +65,8 @@ class AuthCallers:
             problem = unverified(
                 "The API does not know this caller",
                 cause=f"{self._url.path} answered {answer.status} when it was asked who they are",
-                advice="If they are signed in, check that `caller.auth.url` takes a GET with their credentials",
+                advice="If they are signed in, check that `caller.auth.url` answers a GET with their credentials "
+                "itself. A redirect counts as a refusal, even one that only adds a final slash",
             )
             # Guests ask the same question, and must not share a session.
             problem.to_sign_in = answer.redirect if asks else answer.redirect[:1]
