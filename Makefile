@@ -73,12 +73,20 @@ $(BENCH)/.ready: pyproject.toml constraints.txt
 	$(BENCH)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
-tools:
+tools: build/mcp-1/.ready build/mcp-2/.ready
 	@scripts/need $(REDIS) ps:procps curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
 		$(POSTGRES) $(PARTITIONS) pgbouncer node:nodejs npm haproxy caddy varnishd:varnish apache2:apache2-bin \
 		mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core php:php-cli puma rails:ruby-railties
 	@ruby -e 'gem "activerecord"; gem "pg"' 2>/dev/null || scripts/need activerecord:ruby-activerecord ruby-pg
-	@test -d tests/apps/node_modules || npm ci --silent --prefix tests/apps
+	@test tests/apps/node_modules/.ready -nt tests/apps/package-lock.json \
+		|| { npm ci --silent --prefix tests/apps && touch tests/apps/node_modules/.ready; }
+
+# The two major versions of the MCP SDK share a name, so each has a venv.
+build/mcp-%/.ready: tests/apps/mcp-%.txt
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/need ensurepip:python3-venv
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
 
 pins:  ## Moves every pin to its newest allowed version
 	rm -rf .venv && $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --editable '.[dev]'
