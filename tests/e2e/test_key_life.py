@@ -57,19 +57,8 @@ def test_workers_share_keys_and_their_counts_add_up(launch, upstream, store):
 
 def test_which_statuses_release_the_key(launch, upstream, store):
     gateway = launch(store=store)
-    released = [
-        "401",
-        "403",
-        "405",
-        "413",
-        "415",
-        "421",
-        "425",
-        "429",
-        "308",
-        "307&Location=/charges/",
-    ]
-    kept = ["200", "204", "303", "304", "400", "404", "409", "422", "500", "307&Location=/receipt", "799"]
+    released = ["401", "403", "413", "415", "421", "425", "429", "308", "307&Location=/charges/"]
+    kept = ["200", "204", "303", "304", "400", "404", "405", "409", "422", "500", "307&Location=/receipt", "799"]
     kept.append("307&Location=/charges?added")
     for status in released + kept:
         before = upstream.count
