@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 QUICK = (
     "unit/", "engine/", "simulation/", "store/test_contract", "store/test_life",
     "e2e/test_caller", "e2e/test_config_changes", "e2e/test_dying_gateways", "e2e/test_history", "e2e/test_key_life",
-    "e2e/test_rules", "e2e/test_sameness",
+    "e2e/test_rules", "e2e/test_sameness", "e2e/test_tool_calls",
 )  # fmt: skip
 NOT_QUICK = ("unit/test_deploy", "test_it_finds", "postgres", "pgbouncer", "sentinel", "cluster")
 

@@ -1,10 +1,12 @@
 # yaml-language-server: $schema=../schema.json
 # An SDK that retries with no key, as those of OpenAI and Anthropic do.
-# Gives up: an equal request that was meant.
 #
-# An equal request within a minute counts as a retry, so a caller who wants two answers to one prompt must send an
-# Idempotency-Key. An equal request with another API key is refused for that minute. If the API's answer is cut, the
-# prompt is refused for ten minutes, since it may have been billed.
+# These SDKs number their retries in a header. A first try always runs, so two users who send the same prompt get two
+# answers. A retry gets the answer that its first try did not stay for, and is not billed again. If the API's answer
+# is cut, retries of that prompt are refused for ten minutes, since it may have been billed.
+#
+# A retry doesn't say whose it is. So if a second first try of the same prompt comes before it, it is given neither's
+# answer: it runs if the second one has had its own, and is otherwise refused. Send an Idempotency-Key to avoid that.
 #
 # This works as it is with openai 3.77 and anthropic 2.25, which send their API key in Authorization. A request
 # without that header gets `caller_unverified`, so for a client that sends only X-Api-Key, name that one instead.
@@ -14,7 +16,8 @@ routes:
     path: /v1/**
     key: {first_of: [header:Idempotency-Key, content]}
     caller: header:Authorization
-    ttl: 1m                  # just longer than the SDK goes on retrying
+    retry_count: header:X-Stainless-Retry-Count
+    keep_delivered: 0s       # once an answer has reached its client, an equal request is a new one
+    content_ttl: 10m         # how long any other answer waits for its retry
     wait: 10m
     timeout: 10m
-    unknown_ttl: 10m         # nobody needs to settle those

@@ -1,5 +1,6 @@
 """Turns refusals, and what observe mode has found, into a few lines for each route, with the settings that help."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from gateway.admin.views import View
@@ -54,7 +55,7 @@ def report(routes: Mapping[str, Observed], *, examples: bool) -> list[View]:
         outcomes, findings = observed.outcomes, []
         keyed = outcomes["would_execute"] + outcomes["would_replay"] + outcomes["would_reject"]
         for about, finding in _findings(observed):
-            seen = observed.examples[about] if examples else []
+            seen = observed.examples.get(about, []) if examples else []
             findings.append(finding | {"examples": [{n: getattr(one, n) for n in _OF_AN_EXAMPLE} for one in seen]})
         views.append({
             "route": name, "since": observed.since,
@@ -83,6 +84,11 @@ def _findings(observed: Observed) -> Iterator[tuple[str | Cause, View]]:
         advice = f"{SAYING_NOT_ACTED}. Or, if such an answer has a header of its own, put this in the route"
         setting = lines.releasing(observed.release_on, statuses)
         yield RETRY_SUCCEEDED, _finding(RETRY_SUCCEEDED, observed.got_past.total(), what, advice, setting)
+    repeats = {tool: outcomes.total() - outcomes["would_execute"] for tool, outcomes in observed.tools.items()}
+    for tool, count in (+Counter(repeats)).most_common():
+        what = f"of {observed.tools[tool].total():,} calls of {tool} repeated a call whose result may not have arrived"
+        advice = "List it in `tools` if it changes anything. A tool that only reads needs no protection"
+        yield f"tool {tool}", _finding("tool_repeated", count, what, advice)
     if count := observed.forwarding_dropped:
         what = "lost their forwarding headers, such as X-Forwarded-Proto, because `trusted_proxies` is empty"
         peers = [peer for peer, _ in observed.untrusted_proxies.most_common(3)]

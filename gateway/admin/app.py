@@ -116,7 +116,14 @@ def _route(name: str, counts: RouteCounts, mode: str) -> View:
     for (outcome, _), count in counts.failed.items():
         outcomes[outcome] -= count
         failed[outcome if outcome in FAILURES else f"{outcome} with a 5xx"] += count
-    return {"name": name, "mode": mode, "outcomes": +outcomes, "failed": failed, "overhead": counts.overhead.total}
+    return {
+        "name": name,
+        "mode": mode,
+        "outcomes": +outcomes,
+        "failed": failed,
+        "overhead": counts.overhead.total,
+        "tools": counts.tools,
+    }
 
 
 def _observed(report: Report, running: list[Rules], examples: bool) -> list[View]:

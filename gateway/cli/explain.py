@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from math import inf
 from pathlib import Path
 from typing import Annotated
 
@@ -36,6 +37,7 @@ from gateway.core.identity.fingerprint import Identity
 from gateway.core.life import State
 from gateway.core.problems import KINDS, Problem
 from gateway.core.records import FORMAT, DecodedRecord, Record, Ref, StoredResponse
+from gateway.core.repeats import Note, overlap_of
 from gateway.core.routing.matching import Matcher
 from gateway.core.rules import Rules
 
@@ -51,6 +53,15 @@ def check(
     sources = Sources(config, {"--upstream": upstream})
     routes = len((settings := sources.load()).routes)
     print(printable(f"{config}: OK, with {routes} route{'' if routes == 1 else 's'}"))
+    for plan in plans(settings):
+        rules = plan.rules
+        if rules.mode == "enforce" and rules.identity.default_caller and "content" in rules.identity.key.kinds:
+            note = "has no `caller`, so a retry with a refreshed token and no key of its own runs again"
+            print(
+                printable(
+                    f"The route {rules.route!r} {note}. If tokens are refreshed, state `caller.jwt` or `caller.auth`."
+                )
+            )
     if unnamed := sources.unnamed_store(settings):  # it may be started elsewhere, or with --store
         print(printable(f"Started from here as it is, `oncegate run` would say: {unnamed}"))
 
@@ -121,6 +132,8 @@ def _result(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object
     observing = plan.rules.mode == "observe"
     admission = admit(plan.rules, request, body)
     if isinstance(admission, Pass):
+        if admission.call and admission.call.cancels and admission.call.cancels.timed_out and not observing:
+            return [("Result", "held back: it cancels a call that has timed out, which runs on for its retry")]
         return [("Result", f"passes through: {admission.reason}")]
     if isinstance(admission, Refuse):
         refused = "forwarded, and counted as would_reject" if observing else "refused"
@@ -131,7 +144,10 @@ def _result(plan: Plan, request: Request, body: bytes) -> list[tuple[str, object
     lookup = admission.identity.lookup or "none: a value is missing, or a change needs settle.match"
     return [
         ("Key", admission.identity.key),
-        ("Key kind", "random" if admission.identity.random else "plain"),
+        (
+            "Key kind",
+            "content" if admission.identity.from_content else "random" if admission.identity.random else "plain",
+        ),
         ("Fingerprint", admission.identity.fingerprint.hex()),
         *((f"Label {name}", value) for name, value in admission.identity.labels.items()),
         *([("Look-up", lookup)] if plan.rules.identity.lookup else []),
@@ -145,7 +161,10 @@ def _decisions(rules: Rules, request: Request, identity: Identity) -> Iterator[t
     """What becomes of this request when its key is new, and when it repeats itself."""
     caller = Caller(None, {}) if rules.caller.kind in _UNCHECKED else rules.caller.identify(request)
     facts = facts_of(request, rules, identity, caller)
-    for when, state in _SITUATIONS.items():
+    listener = facts.meta.listener
+    situations = {when: (state, b"") for when, state in _SITUATIONS.items()}
+    situations |= {"If its result was delivered": (State.COMPLETED, listener)} if listener else {}
+    for when, (state, delivered_to) in situations.items():
         search = facts.search
         record = Record(
             ref=Ref("", facts.key_digest, search.record_id),
@@ -158,9 +177,15 @@ def _decisions(rules: Rules, request: Request, identity: Identity) -> Iterator[t
             since=0,
             status=0,
             meta=b"",
+            age=inf,
         )
-        records = [DecodedRecord(record, facts.meta, StoredResponse(200, b"", b""))] if state else []
-        decision = decide(facts, Progress(can_wait=rules.wait > 0), records, has_fence=bool)
+        records = [DecodedRecord(record, facts.meta, StoredResponse(200, b"", b"", delivered_to))] if state else []
+        decision = decide(
+            facts,
+            Progress(can_wait=rules.wait > 0, notes=dict.fromkeys((listener, overlap_of(listener)), Note.NONE)),
+            records,
+            has_fence=bool,
+        )
         step = decision.problem.code if decision.problem else decision.step.name.lower()
         yield when, f"{step}, because {decision.reason}"
 

@@ -14,6 +14,7 @@ from gateway.core.facts import fenced_by
 from gateway.core.http.forwarding import Delivery
 from gateway.core.http.headers import Headers, values_of, without
 from gateway.core.http.request import Request
+from gateway.core.identity.content import Content
 from gateway.core.identity.fingerprint import identify
 from gateway.core.problems import Problem
 from gateway.core.records import Meta
@@ -279,7 +280,7 @@ class Trials:
     def _new(self) -> _Attempt:
         (request, body), rules = self._sample(), self._route.rules
         try:
-            identity = identify(rules.identity, request, body)
+            identity = identify(rules.identity, request, Content(request, body))
         except Problem:
             identity = None
         key, labels = (identity.key, identity.labels or {}) if identity else ("", {})

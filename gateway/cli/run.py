@@ -1,7 +1,7 @@
 """`oncegate run` and `oncegate demo`."""
 
 from collections.abc import Coroutine
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 import uvloop
@@ -47,12 +47,18 @@ def serve(main: Coroutine[Any, Any, None], log: Log) -> None:
 
 
 def demo(
+    which: Annotated[Literal["payments", "agents"], typer.Argument(help="`agents` shows an MCP tool.")] = "payments",
     listen: Listen = None,
     admin_listen: AdminListen = None,
     api_only: Annotated[bool, typer.Option("--api-only", help="Serve only the payments API, with no gateway.")] = False,
 ) -> None:
     """Show the gateway at work in front of a small payments API, then keep serving."""
-    from gateway.demo import tour
+    from gateway.demo import agents, tour
 
     log = tour.TourLog()
-    serve(tour.serve_api(listen) if api_only else tour.show(listen, admin_listen, log), log)
+    if which == "payments":
+        serve(tour.serve_api(listen) if api_only else tour.show(listen, admin_listen, log), log)
+    elif listen or admin_listen or api_only:
+        fail("`oncegate demo agents` takes no options: it picks free ports, and ends by itself.")
+    else:
+        serve(agents.show(log), log)

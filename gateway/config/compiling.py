@@ -20,6 +20,8 @@ from gateway.core.identity.fingerprint import IdentityRule
 from gateway.core.identity.keys import MAX_LENGTH, KeyRule, parse_source
 from gateway.core.identity.labels import Labels, parse_label, placeholders, query_parameters
 from gateway.core.outcomes import Entry, OutcomeRules, bare_host, parse_entry, parse_statuses
+from gateway.core.protocols.json_rpc import JsonRpc
+from gateway.core.protocols.mcp import Mcp
 from gateway.core.routing.patterns import Pattern, parse_pattern
 from gateway.core.rules import Rules
 from gateway.core.settling import FenceRule, LookupRule, Match
@@ -34,7 +36,8 @@ class Placement(NamedTuple):
     name: str
     path: str
     pattern: Pattern
-    preset: str | None
+    webhook: str | None  # its preset, if that is for one
+    tools: tuple[str, ...]
     secure: bool
     prefix: str
     hosts: frozenset[bytes]
@@ -66,6 +69,9 @@ def has_presets_key(settings: RuleSettings, preset: str | None) -> bool:
 
 def key_rule(settings: RuleSettings, preset: str | None = None, pattern: Pattern | None = None) -> KeyRule:
     choices = settings.key.own if isinstance(settings.key, FirstOf) else [settings.key]
+    # A call that lacks the argument which `key` names must not pass unprotected.
+    if settings.protocol == "mcp" and not settings.require_key and choices[-1] != "content":
+        choices = [*choices, "content"]
     return KeyRule(
         tuple(tuple(map(parse_source, _as_list(choice))) for choice in choices),
         lenient=preset is not None,
@@ -173,20 +179,21 @@ def _empty_body(settings: RuleSettings, settle: FenceRule | LookupRule | None) -
 
 
 def compile_rules(settings: RuleSettings, place: Placement) -> Rules:
-    preset = place.preset
+    preset = place.webhook
     key, settle = key_rule(settings, preset, place.pattern), _settle_rule(settings, place)
     lookup, looked_up_by = (settle.url, settle.sources) if isinstance(settle, LookupRule) else (None, ())
     labels = {name: parse_label(text) for name, text in settings.labels.items()}
     fingerprint = settings.fingerprint if isinstance(settings.fingerprint, FingerprintSettings) else _WHOLE_REQUEST
     # A route with a key of its own has said what is the same.
     subscription = SUBSCRIPTIONS.get(preset or "", []) if has_presets_key(settings, preset) else []
+    caller, from_content = caller_rule(settings, key), "content" in key.kinds
     return Rules(
         route=place.name,
         path=place.path,
         host=place.pattern.host,
-        version=digest(place.path, show("", settings), place.trusts_proxies)[:4].hex(),
+        version=digest(place.path, show("", settings), place.tools, place.trusts_proxies)[:4].hex(),
         mode=settings.mode,
-        preset=preset,
+        webhook=preset,
         methods=frozenset(settings.methods),
         identity=IdentityRule(
             key=key,
@@ -197,15 +204,20 @@ def compile_rules(settings: RuleSettings, place: Placement) -> Rules:
             ignore=_ignored(fingerprint),
             include=tuple(sorted(set(map(parse_field, fingerprint.include)))),
             per_url=preset is not None,
+            protocol={"json-rpc": JsonRpc(), "mcp": Mcp(place.tools)}.get(settings.protocol),
+            default_caller=caller if caller.kind == "credentials" else None,
+            retry_count=parse_field(settings.retry_count).name if settings.retry_count else b"",
             max_unzipped=settings.max_request_size,
             labels=Labels(place.pattern, labels, looked_up_by) if labels or lookup else None,
             lookup=lookup,
             looks_up_changes=isinstance(settings.settle, SettleSettings) and settings.settle.match is not None,
         ),
         require_key=settings.require_key,
-        caller=caller_rule(settings, key),
+        caller=caller,
         ttl=settings.ttl,
         unknown_ttl=settings.unknown_ttl,
+        content_ttl=settings.content_ttl,
+        keep_delivered=settings.keep_delivered if from_content else None,
         status_only=settings.replay == "status",
         wait=settings.wait,
         timeout=min(settings.timeout, settings.give_up_after),

@@ -1,6 +1,11 @@
-"""Webhook presets: bundles of ordinary settings, as they would stand in a route."""
+"""Presets: bundles of ordinary settings, as they would stand in a route."""
 
 from typing import Any
+
+# Each of these comes before any handler has acted. No 5xx does for sure: Varnish puts Retry-After on its own 503.
+# Nor does an empty 403, which Spring's security filter gives when a handler has thrown, or a 405, which Tomcat's
+# error page then gives.
+DID_NOT_ACT = "307+same-path 308 401 403+body 411 412+conditional 413 414 415 419 421 425 426 428 429 431"
 
 # For a webhook, a lost event is worse than a repeated one. The upstream checks the signature.
 _WEBHOOK: dict[str, Any] = {
@@ -42,10 +47,24 @@ _MORE_THAN_AN_ACK: dict[str, list[Any]] = {
     ],
 }
 
-PRESETS = {
+WEBHOOKS = {
     name: {"key": key, **_WEBHOOK, "release_on": _WEBHOOK["release_on"] + _MORE_THAN_AN_ACK.get(name, [])}
     for name, key in _KEYS.items()
 } | {"webhook": _WEBHOOK}  # its route names the key
+
+_MCP: dict[str, Any] = {
+    "protocol": "mcp",
+    "methods": ["POST"],
+    "key": {"first_of": ["header:Idempotency-Key", "content"]},
+    "require_key": "false",
+    "content_ttl": "10m",
+    "keep_delivered": "0s",
+    "wait": "10m",
+    "timeout": "10m",
+    # A message that it can't read, a session that it doesn't know, and a client that takes the wrong media types.
+    "release_on": [*DID_NOT_ACT.split(), "400", "404", "406"],
+}
+PRESETS = WEBHOOKS | {"mcp": _MCP}
 
 # These senders give a message one id for all its subscriptions or hooks, and each of those must get it.
 SUBSCRIPTIONS = {

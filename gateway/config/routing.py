@@ -40,9 +40,9 @@ class Plan(NamedTuple):
 
     @property
     def older_route(self) -> OlderRoute:
-        rules, presets_key = self.rules, has_presets_key(self.settings, self.rules.preset)
+        rules, presets_key = self.rules, has_presets_key(self.settings, self.rules.webhook)
         return OlderRoute(
-            rules.route, rules.path, rules.host, rules.methods, rules.preset, presets_key, rules.identity, rules.caller
+            rules.route, rules.path, rules.host, rules.methods, rules.webhook, presets_key, rules.identity, rules.caller
         )
 
     @property
@@ -66,7 +66,8 @@ def plans(settings: Settings) -> list[Plan]:
             name,
             route.path,
             pattern,
-            route.preset,
+            route.webhook,
+            tuple(route.tools or ()),
             secure=upstream.secure,
             prefix=upstream.urls[0].prefix,
             hosts=hosts_of(upstream),
@@ -115,6 +116,8 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
     """What no single setting shows."""
     inherited = dict(_conflicts(defaults)) if defaults else {}
     if defaults:
+        if defaults.protocol == "mcp":
+            inherited["protocol"] = "`mcp` is set by a route's `preset: mcp`"
         if "path" in key_rule(defaults).kinds:
             inherited["key"] = "`path:` names a placeholder in a route's path, so it goes in that route"
         inherited |= {} if routes else dict(_without_effect(defaults, defaults, None))
@@ -129,8 +132,8 @@ def mistakes(defaults: RuleSettings | None, routes: dict[int, RouteSettings]) ->
         for name, message in _conflicts(effective) if defaults else ():
             if name not in inherited:
                 yield ("routes", index, name), message
-        if route.preset == "webhook" and "key" not in route.model_fields_set:
-            yield ("routes", index, "preset"), "`webhook` needs the route's own `key`, as in `key: header:X-Event-Id`"
+        for name, message in _of_its_preset(route, effective):
+            yield ("routes", index, name), message
         pattern = parse_pattern(route.path, route.host_name)
         for name, message in (*_unknown_placeholders(route, pattern), *_without_effect(route, effective, route)):
             yield ("routes", index, name), message
@@ -154,14 +157,13 @@ def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:
     stated = isinstance(settings.caller, CallerSettings) and settings.caller.stable is not None
     if settings.mode != "off" and caller.kind == "fields" and not stated and is_stable(caller.fields) is None:
         yield "caller", _stable_or_not(caller.fields)
-    if settings.mode != "off" and caller.kind == "credentials":
-        advice = (
-            "needs a stated `caller` (header:Name, cookie:name, jwt, auth or none), or users would block each other"
-        )
-        if "content" in key.kinds:
-            yield "key", f"`content` {advice}"
-        if settings.fingerprint == "none":
-            yield "fingerprint", f"`none` {advice}"
+    if settings.mode != "off" and caller.kind == "credentials" and settings.fingerprint == "none":
+        stated_callers = "header:Name, cookie:name, jwt, auth or none"
+        yield "fingerprint", f"`none` needs a stated `caller` ({stated_callers}), or users would block each other"
+    if settings.retry_count and settings.keep_delivered is None:
+        yield "retry_count", "needs `keep_delivered`, by which a retry is told from a request that was meant"
+    if settings.protocol != "http" and (settings.generates_keys or settings.replay == "status"):
+        yield "protocol", "needs each call's whole answer, so it can't go with `generated` keys or `replay: status`"
     for message in mistakes_in(settings.errors):
         yield "errors", message
     if settings.generates_keys and settings.mode != "off":
@@ -173,6 +175,17 @@ def _conflicts(settings: RuleSettings) -> Iterator[tuple[str, str]]:
         yield "methods", "HEAD needs a fingerprint, since its answer has no body for another method's replay"
     if "timeout" in settings.model_fields_set and settings.timeout > settings.give_up_after:
         yield "timeout", f"is longer than give_up_after ({show_duration(settings.give_up_after)}): raise that too"
+
+
+def _of_its_preset(route: RouteSettings, effective: RuleSettings) -> Iterator[tuple[str, str]]:
+    if route.preset == "webhook" and "key" not in route.model_fields_set:
+        yield "preset", "`webhook` needs the route's own `key`, as in `key: header:X-Event-Id`"
+    if route.preset == "mcp" and not route.tools:
+        yield "preset", "`mcp` needs `tools`, those that must not run twice, as in `tools: [create_order, send_*]`"
+    if route.preset != "mcp" and route.tools:
+        yield "tools", "goes only with `preset: mcp`"
+    if (route.preset == "mcp") != (effective.protocol == "mcp") and "protocol" in route.model_fields_set:
+        yield "protocol", "`mcp` is set by `preset: mcp`, and goes with nothing else"
 
 
 def _stable_or_not(fields: tuple[FieldName, ...]) -> str:
@@ -189,13 +202,16 @@ def _without_effect(
     own: RuleSettings, effective: RuleSettings, route: RouteSettings | None
 ) -> Iterator[tuple[str, str]]:
     """Only of what `own` states: what it inherits may be meant for other routes."""
-    key, preset, fingerprint, settle = key_rule(effective), route and route.preset, own.fingerprint, own.settle
+    key, preset, fingerprint, settle = key_rule(effective), route and route.webhook, own.fingerprint, own.settle
     if own.key_scope == "endpoint" and (preset or key.kinds != {"header"}):
         yield "key_scope", "has no effect: this route's keys belong to their endpoint already"
     if "max_key_length" in own.model_fields_set and (preset or key.kinds == {"content"}):
         yield "max_key_length", "has no effect: a preset takes any id, and `content` makes its own keys"
     if isinstance(fingerprint, FingerprintSettings) and fingerprint.numbers == "value" and key.kinds == {"content"}:
         yield "fingerprint", "`numbers` has no effect: a key from the `content` takes numbers as they are written"
+    for name in ("content_ttl", "keep_delivered", "retry_count"):
+        if name in own.model_fields_set and "content" not in key.kinds:
+            yield name, "has no effect: it is only for keys that are made from `content`"
     stated = isinstance(settle, SettleSettings) and "attempts" in settle.model_fields_set
     if stated and isinstance(settle, SettleSettings) and not settle.fence and settle.release_after is None:
         yield "settle", "`attempts` has no effect: without `release_after`, a look-up never shows that nothing happened"

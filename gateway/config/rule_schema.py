@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from gateway.config.caller_schema import Caller, FieldText
 from gateway.config.error_schema import Errors
+from gateway.config.presets import DID_NOT_ACT
 from gateway.config.settle_schema import Labels, Settle
 from gateway.config.values import (
     BY_SHAPE,
@@ -27,6 +28,7 @@ from gateway.config.values import (
     size,
     whole,
 )
+from gateway.core.callers.rule import parse_field
 from gateway.core.identity.content import parse_ignored
 from gateway.core.identity.documents import parse_pointer
 from gateway.core.identity.keys import GENERATED, MAX_LENGTH, parse_source
@@ -80,6 +82,11 @@ def _status(value: str) -> str:
     return value.lower()
 
 
+def _header(text: str) -> None:
+    if parse_field(text).place != "header":
+        raise ValueError("write header:Name")
+
+
 def _some_methods(methods: list[str]) -> list[str]:
     if not methods:
         raise ValueError("is empty: to protect nothing, write `mode: off`")
@@ -127,11 +134,6 @@ class ResponseRule(Section):
 OutcomeEntry = Annotated[Annotated[Status, VALUE] | Annotated[ResponseRule, MAPPING], BY_SHAPE]
 OutcomeEntries = Annotated[list[OutcomeEntry], listed(OutcomeEntry)]
 
-# Each of these comes before any handler has acted. No 5xx does for sure: Varnish puts Retry-After on its own 503.
-# Nor does an empty 403, which Spring's security filter gives when a handler has thrown, or a 405, which Tomcat's
-# error page then gives.
-_DID_NOT_ACT = "307+same-path 308 401 403+body 411 412+conditional 413 414 415 419 421 425 426 428 429 431"
-
 
 class RuleSettings(Section):
     mode: Annotated[str, one_of("enforce", "observe", "off")] = setting(
@@ -145,6 +147,10 @@ class RuleSettings(Section):
         "`header:Name`, `json:/pointer`, `form:name`, `query:name`, `path:name`, `content`, a list (joined) "
         "or `first_of`.",
     )
+    protocol: Annotated[str, one_of("http", "json-rpc", "mcp")] = setting(
+        "http",
+        "Under [`json-rpc`](agents.md#json-rpc), a call's `id` may change between attempts. `preset: mcp` sets `mcp`.",
+    )
     key_scope: Annotated[str, one_of("api", "endpoint")] = setting(
         "api", "`endpoint` lets a caller use a header's key once on each method, host and path."
     )
@@ -157,6 +163,16 @@ class RuleSettings(Section):
     fingerprint: Fingerprint = setting("request", "What a duplicate must repeat: `request`, `none`, or as below.")
     ttl: Duration = setting("24h", "How long a response is kept, from completion. After it, the key runs again.")
     unknown_ttl: Duration = setting("30d", "How long an unknown key is held.")
+    content_ttl: Duration | None = setting(None, "Takes the place of those two for a key that is made from `content`.")
+    keep_delivered: Annotated[float, duration("0s")] | None = setting(
+        None,
+        "Under a key from `content`, how long an equal request still counts as a retry once the result was "
+        "[delivered](agents.md#keys-made-from-content). By default, as long as the key is kept.",
+    )
+    retry_count: Annotated[str, checked(_header)] | None = setting(
+        None,
+        "A `header:Name` in which an SDK counts its retries. Under a key from `content`, a request with 0 always runs.",
+    )
     replay: Annotated[str, one_of("response", "status")] = setting(
         "response", "`status` stores and replays no headers and no body."
     )
@@ -176,7 +192,7 @@ class RuleSettings(Section):
         False, "Send an unprotected GET, HEAD or OPTIONS once more if its connection is lost before any response."
     )
     release_on: OutcomeEntries = setting(
-        _DID_NOT_ACT.split(), "Responses by which the upstream says that it did not act. They free the key."
+        DID_NOT_ACT.split(), "Responses by which the upstream says that it did not act. They free the key."
     )
     unknown_on: OutcomeEntries = setting(
         ["408", "502", "503", "504", "52x"], "Responses that may come while the handler runs on. The key is unknown."

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from gateway.config import certificates
-from gateway.config.presets import PRESETS
+from gateway.config.presets import PRESETS, WEBHOOKS
 from gateway.config.rule_schema import RuleSettings
 from gateway.config.store_url import PostgresUrl, RedisUrl, parse_store_url
 from gateway.config.upstream_schema import Upstream
 from gateway.config.values import (
     HOST,
+    NOT_EMPTY,
     Duration,
     EncryptionKey,
     File,
@@ -20,6 +21,7 @@ from gateway.config.values import (
     ListenAddress,
     Network,
     Section,
+    Text,
     checked,
     duration,
     listed,
@@ -108,12 +110,21 @@ class RouteSettings(RuleSettings):
     host: Annotated[str, matching(HOST, "one host name, with no scheme, port or wildcard")] | None = setting(
         None, "Match only this host name."
     )
-    preset: Annotated[str, one_of(*PRESETS)] | None = setting(None, "Settings for a webhook sender.")
+    preset: Annotated[str, one_of(*PRESETS)] | None = setting(
+        None, "Settings for a webhook sender, or for an [MCP server](agents.md)."
+    )
+    tools: Annotated[list[Text], listed(str), NOT_EMPTY] | None = setting(
+        None, "Under `preset: mcp`, the tools that must not run twice. A `*` in a name stands for any text."
+    )
     upstream: Upstream | None = setting(None, "Another upstream, in the same form as the top-level one.")
 
     @property
     def host_name(self) -> str | None:
         return self.host and self.host.lower().rstrip(".")
+
+    @property
+    def webhook(self) -> str | None:
+        return self.preset if self.preset in WEBHOOKS else None
 
     @property
     def label(self) -> str:

@@ -1,25 +1,31 @@
 """Whether a request passes through, is refused or is protected. The proxy, observe mode and `explain` all ask here."""
 
 import re
+from functools import partial
 from urllib.parse import unquote_to_bytes
 
 import msgspec
+from msgspec.structs import replace
 
 from gateway.core.advice.requests import about_no_key
+from gateway.core.calls import Call
 from gateway.core.errors import messages
 from gateway.core.http.request import Request, split_path
-from gateway.core.identity.documents import Body
-from gateway.core.identity.fingerprint import Identity, identify
+from gateway.core.identity.content import Content
+from gateway.core.identity.documents import Body, TooComplex
+from gateway.core.identity.fingerprint import Identity, identify, unzipped
 from gateway.core.problems import Problem
 from gateway.core.rules import Rules
 
 
-class Pass(msgspec.Struct, frozen=True):
+class Pass(msgspec.Struct, frozen=True, gc=False):
     reason: str
+    call: Call | None = None
 
 
 class Refuse(msgspec.Struct, frozen=True):
     problem: Problem
+    call: Call | None = None
 
 
 class Protect(msgspec.Struct, frozen=True, gc=False):
@@ -35,6 +41,8 @@ class ReadBody(msgspec.Struct, frozen=True, gc=False):
 
 Admission = Pass | Refuse | Protect
 
+# Express reads UTF-7, in which a tool's name has other spellings.
+_OTHER_CHARSET = re.compile(rb'charset\s*=\s*+"?+(?!utf-?8\b)', re.IGNORECASE)
 _SEPARATORS = re.compile(rb"[/\\]")
 
 _OFF = Pass("mode is off")
@@ -61,7 +69,7 @@ def admit_head(rules: Rules, request: Request) -> Pass | Refuse | ReadBody:
     if request.websocket:
         return _WEBSOCKET
     key, key_rule = None, rules.identity.key
-    if not key_rule.needs_body:
+    if not key_rule.needs_body and not rules.identity.protocol:  # even a refusal needs the call's id
         try:
             key = key_rule.find(request, None)
             if key is None:
@@ -77,15 +85,43 @@ def admit_size(rules: Rules, size: int) -> Refuse | None:
 
 
 def admit_body(rules: Rules, request: Request, body: Body, *, key_parts: list[str] | None) -> Admission:
+    content, call = Content(request, body), None
     try:
-        identity = identify(rules.identity, request, body, key_parts=key_parts)
+        if protocol := rules.identity.protocol:
+            content = unzipped(rules.identity, request, content) if b"content-encoding" in request.fields else content
+            try:
+                call = protocol.read(request, _message_in(content), partial(_client_of, rules, request))
+            except ValueError as error:
+                if protocol.reads_everything or rules.identity.key.find(request, content):
+                    raise Problem("bad_request", f"This route takes JSON-RPC, and {error}. Nothing was run.") from None
+                return _without_key(rules, request)
+            if call.problem:
+                raise call.problem
+            if not call.is_protected:
+                return Pass("it calls no protected tool", call)
+        identity = identify(rules.identity, request, content, key_parts=key_parts, call=call)
         if identity is None:
-            return _without_key(rules, request)
+            return replace(_without_key(rules, request), call=call) if call else _without_key(rules, request)
         if key_parts is None and not identity.generated:
             rules.caller.require(request)
     except Problem as problem:
-        return Refuse(problem.detached())
+        return Refuse(problem.detached(), call)
     return Protect(identity)
+
+
+def _message_in(content: Content) -> object:
+    if content.has_parameters and _OTHER_CHARSET.search(content.content_type):
+        raise ValueError("its charset is UTF-8")
+    try:
+        return content.message()
+    except TooComplex as error:
+        raise ValueError(f"this body {error}") from None
+    except ValueError:
+        raise ValueError("this body is not JSON in UTF-8") from None
+
+
+def _client_of(rules: Rules, request: Request) -> object:
+    return rules.caller.default_caller(request).name
 
 
 def _to_generate(rules: Rules, request: Request) -> Pass | ReadBody:

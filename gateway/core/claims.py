@@ -24,7 +24,7 @@ def claim_for(facts: Facts, run: Decision, records: Sequence[DecodedRecord], *, 
         id_scheme=facts.search.id_scheme,
         token=new_token(),
         lease=lease,
-        unknown_ttl=int(facts.rules.unknown_ttl * 1000),
+        unknown_ttl=int(facts.unknown_ttl * 1000),
         meta=encode(facts.meta),
         searches=facts.searches,
     )
@@ -38,6 +38,8 @@ def _beside(records: Sequence[DecodedRecord], claim: Claim, meta: Meta, run: Dec
         latest = max(with_history, key=lambda one: one.record.since)
         meta = replace(meta, history=latest.meta.history)
         claim = replace(claim, release_update=leaving_history(meta, latest.record.expires or 0))
+    if run.overlaps:
+        meta = replace(meta, overlapped=True)
     if run.takes_over:  # the first request is the one that may have acted
         meta = replace(meta, request_id=run.takes_over.meta.request_id)
         claim = replace(claim, takes_over=run.takes_over.record)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.core.advice.callers import about_callers
-from gateway.core.advice.requests import about_an_unclear_status, about_another_request
+from gateway.core.advice.requests import about_a_guests_content, about_an_unclear_status, about_another_request
 from gateway.core.callers.matching import GUEST, CallerMatch, may_give_a_session, rewritten_cookies
 from gateway.core.digest import digest, key_digest
 from gateway.core.errors import messages
@@ -22,6 +22,7 @@ from gateway.core.identity.older.callers import guest_digest
 from gateway.core.life import State
 from gateway.core.problems import Problem
 from gateway.core.records import FORMAT, MOST_READ, DecodedRecord, Meta, failures_in
+from gateway.core.repeats import Note, overlap_of
 from gateway.core.settling import LookupRule
 
 # Whether any route still has the fence that a record was sent under.
@@ -35,8 +36,10 @@ class Step(Enum):
     SETTLE = auto()  # ask a fence or a look-up whether an attempt acted
     READ_OLDER = auto()  # work out what older formats made of the request, and read the key again
     LOAD = auto()  # the record's response
+    READ_NOTE = auto()  # about the client of the record's request
     # The rest end the request.
     REPLAY = auto()
+    PASS = auto()  # send it with no record, once the note is written
     OWN_ANSWER = auto()  # what its last attempt got, or else `outcome_unknown`
     GIVE_UP = auto()  # it has used up `settle.attempts`
     REFUSE = auto()
@@ -65,6 +68,9 @@ class Progress(msgspec.Struct, gc=False):
     # The tokens of the attempt that it has last asked about, and of one that only a person can settle.
     asked_about: bytes = b""
     needs_a_person: bytes = b""
+    has_waited: bool = False  # for another request
+    can_run: bool = True  # nothing has been sent to its client yet
+    notes: dict[bytes, Note] = {}  # those that it has read since the key's records, by name
 
 
 class Decision(msgspec.Struct, frozen=True, gc=False):
@@ -74,6 +80,8 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     problem: Problem | None = None  # the client's answer, under GIVE_UP and REFUSE
     takes_over: DecodedRecord | None = None  # under RUN, an unknown record
     history: Sequence[DecodedRecord] = ()  # under RUN, the released records that the new one carries on from
+    overlaps: bool = False  # under RUN, it ends a result that a retry may still come for
+    note: bytes = b""  # the name of the one to read or to write
 
 
 # A request begins with this as a guess, unless one of the reasons in `_run` may hold. The store grants its claim only
@@ -90,15 +98,25 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
     found, match, history = _closest(facts, records)
     state = found.record.state if found else None
 
+    # With no key from its client, an equal request may be a retry, or may be meant.
+    may_be_meant = facts.meta.listener and last_attempt is LastAttempt.NONE_SENT
+    if may_be_meant and found and (decision := _unless_a_retry(facts, progress, records, found, history)):
+        return decision
+
     # There is a response. Even a request whose own attempt is in doubt gets it.
     if found and match and state is State.COMPLETED and match.same_request and _may_be_the_caller(facts, match.caller):
         if found.response is None:
             return Decision(Step.LOAD, "the key has a response", found)
         its_own = last_attempt is LastAttempt.MAY_HAVE_ACTED and found.meta.request_id == facts.meta.request_id
+        if facts.identity.from_content and facts.caller.guest and not its_own:
+            problem = messages.not_for_guests().because(about_a_guests_content())
+            return Decision(
+                Step.REFUSE, "an equal request has been answered, and neither has a credential", found, problem
+            )
         if match.caller.differs or ((facts.caller.guest or found.meta.guest_digest) and not its_own):
             match = replace(match, caller=_after_cookie_rules(facts, found, match.caller))
         if not match.caller.differs:
-            if found.response.body is None and not rules.preset:  # a 410 can end a webhook
+            if found.response.body is None and not rules.webhook:  # a 410 can end a webhook
                 problem = messages.not_stored(found.response.status)
                 return Decision(Step.REFUSE, "it has been answered, but that response is not stored", found, problem)
             return Decision(Step.REPLAY, "the same caller has had an answer to the same request", found)
@@ -159,7 +177,10 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
     if same_caller and rules.retry_unknown and not found.meta.fenced and not found.meta.erased:
         reason = "an earlier attempt may have acted, but the route has on_unknown: retry"
         return _run(progress, records, Decision(Step.RUN, reason, takes_over=found, history=history))
-    problem = messages.unknown(will_retry=False, status=found.record.status if same_caller else 0)
+    held_until = found.record.expires or 0 if facts.identity.from_content else 0
+    problem = messages.unknown(
+        will_retry=False, status=found.record.status if same_caller else 0, held_until=held_until
+    )
     problem.diagnosis = about_an_unclear_status(found.record.status)
     return Decision(Step.REFUSE, "an earlier attempt may have acted, and a person must decide", found, problem)
 
@@ -180,11 +201,58 @@ def _run(progress: Progress, records: Sequence[DecodedRecord], run: Decision) ->
         # A new record would hide the key from the older gateway, which could then not store its response.
         if one.record.version < FORMAT and one.record.state is State.IN_FLIGHT:
             return _wait(progress, one, "a gateway of an older version is working on the key")
+    if not progress.can_run:
+        return Decision(Step.REFUSE, "its answer began while it waited", None, messages.first_did_not_act())
     if progress.over_quota:
         return Decision(Step.REFUSE, "the store is nearly full, and this caller adds most", None, messages.over_quota())
     if progress.upstream_down:
         return Decision(Step.HOLD, "the upstream accepts no connections")
     return run
+
+
+def _unless_a_retry(
+    facts: Facts,
+    progress: Progress,
+    records: Sequence[DecodedRecord],
+    found: DecodedRecord,
+    history: list[DecodedRecord],
+) -> Decision | None:
+    """None if the request is to be taken for a retry of `found`. Only a key that is made from content comes here."""
+    record, identity, notes, listener = found.record, facts.identity, progress.notes, found.meta.listener
+    if record.state is State.IN_FLIGHT:
+        if identity.first_try:
+            return Decision(Step.PASS, "it is a first try, beside an equal one", found, note=overlap_of(listener))
+        if not identity.call or progress.has_waited or record.age > identity.call.twin_window * 1000:
+            return None
+        if listener not in notes:
+            return Decision(Step.READ_NOTE, "an equal call has just begun", found, note=listener)
+        if notes[listener]:
+            return None
+        return Decision(
+            Step.REFUSE, "an equal call has just begun, and its client waits", found, messages.repeated_at_once()
+        )
+
+    # A result is delivered if its client was there when it was ready, and has not said since that it had given up.
+    if record.state is State.COMPLETED and found.response is None:
+        return Decision(Step.LOAD, "the key has a response", found)
+    if (receiver := found.response.delivered_to if found.response else b"") and receiver not in notes:
+        return Decision(Step.READ_NOTE, "the result of an equal request may have been delivered", found, note=receiver)
+    delivered = bool(receiver) and not notes[receiver]
+    if identity.first_try:
+        run = Decision(Step.RUN, "it is a first try", history=[*history, found], overlaps=not delivered)
+        return _run(progress, records, run)
+    keep = (facts.rules.keep_delivered or 0) * 1000
+    # One that has waited for it is a duplicate. But where retries say so, it is another's, whose own try has failed.
+    is_over = (not keep or record.age >= keep) and (not progress.has_waited or facts.rules.identity.retry_count)
+    if delivered and is_over:
+        reason = "the result of an equal request has been delivered, so this one is meant"
+        return _run(progress, records, Decision(Step.RUN, reason, history=[*history, found]))
+    if facts.rules.identity.retry_count and record.state is State.COMPLETED:
+        if not found.meta.overlapped and overlap_of(listener) not in notes:
+            return Decision(Step.READ_NOTE, "equal requests may have overlapped", found, note=overlap_of(listener))
+        if found.meta.overlapped or notes[overlap_of(listener)]:
+            return Decision(Step.REFUSE, "it may be the retry of another equal request", found, messages.overlapped())
+    return None
 
 
 def _wait(progress: Progress, running: DecodedRecord, reason: str) -> Decision:
@@ -247,7 +315,7 @@ def _may_be_another_guest(facts: Facts, found: DecodedRecord) -> bool:
     identity, address = facts.identity, found.meta.guest_digest
     if found.record.version < FORMAT:
         return bool(address) and address != guest_digest(facts.request, key_digest(identity.key))
-    return identity.from_content or not is_only_random(identity.key)
+    return not is_only_random(identity.key)
 
 
 def _can_be_settled(facts: Facts, unknown: Meta, has_fence: HasFence, *, same_caller: bool) -> bool:

@@ -1,5 +1,7 @@
 """The facts of a keyed request: what its record would hold, and how they compare with a record that is there."""
 
+import os
+
 import msgspec
 
 from gateway.core.callers.matching import (
@@ -35,6 +37,14 @@ class Facts(msgspec.Struct, gc=False):
     older: OlderFacts | None = None  # worked out only if the key has a record of an older format
 
     @property
+    def ttl(self) -> float:
+        return (self.identity.from_content and self.rules.content_ttl) or self.rules.ttl
+
+    @property
+    def unknown_ttl(self) -> float:
+        return (self.identity.from_content and self.rules.content_ttl) or self.rules.unknown_ttl
+
+    @property
     def searches(self) -> tuple[Search, ...]:
         return (self.search, *self.older.searches) if self.older else (self.search,)
 
@@ -60,6 +70,12 @@ def facts_of(request: Request, rules: Rules, identity: Identity, caller: Caller)
         meta.address = rules.host
     if not ONLY_VALIDATING.isdisjoint(request.fields):
         meta.only_validates = True
+    if call := identity.call:
+        meta.call_ids = call.ids if len(call.ids) > 1 else ()
+    if identity.from_content:
+        meta.ttl = int((rules.content_ttl or rules.ttl) * 1000)
+        if rules.keep_delivered is not None:
+            meta.listener = (call and call.listener) or os.urandom(16)
     if identity.lookup_values:
         meta.lookup_digest = digest(identity.lookup_values)
     if isinstance(rules.settle, FenceRule):
@@ -104,7 +120,7 @@ def compare(facts: Facts, stored: DecodedRecord) -> Comparison:
         same_endpoint=same_host and record.fingerprint[:ENDPOINT_SIZE] == facts.search.fingerprint[:ENDPOINT_SIZE],
         same_address=theirs.address == facts.request.host,
         # Under a preset, that is another event whose id, from another source, happens to be the same. It must arrive.
-        same_qualifiers=same_qualifiers and (alike or not facts.rules.preset),
+        same_qualifiers=same_qualifiers and (alike or not facts.rules.webhook),
         same_request=same_host and alike and record.fingerprint == facts.search.fingerprint,
         caller=SAME_CALLER if same_fields else _match_caller(facts, theirs),
     )

@@ -20,6 +20,7 @@ KINDS = {
     "path_reserved": Kind(404, "Path reserved", False, "http_request_denied"),
     "request_timeout": Kind(408, "Request sent too slowly", True),
     "request_in_progress": Kind(409, "Request still in progress", True),
+    "repeated_at_once": Kind(409, "Repeated at once", False),
     "response_not_stored": Kind(410, "Response not stored", False, "proxy_internal_response"),
     "request_too_large": Kind(413, "Request too large", False),
     "key_reused": Kind(422, "Idempotency key reused", False),
@@ -59,6 +60,7 @@ class Problem(Exception):
         self.original_status = original_status
         self.to_sign_in: list[tuple[bytes, bytes]] = []  # the API's redirect to its login page, for a browser
         self.diagnosis: Diagnosis | None = None
+        self.held_until = 0.0  # when an equal request would run again, in milliseconds, under a key made from content
 
     def because(self, diagnosis: Diagnosis | None) -> Self:
         self.diagnosis = diagnosis

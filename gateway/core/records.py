@@ -104,12 +104,16 @@ class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     history: tuple[HistoryEntry, ...] = ()
     erased_token: bytes = b""  # the token that it had until it was erased, by which a fence knows the attempt
     only_validates: bool = False  # so it will most likely release the key
+    listener: bytes = b""  # names its client in notes, where a delivered result ends the key (core/repeats.py)
+    overlapped: bool = False  # it has ended another's kept result, whose retry must not get this one
+    call_ids: tuple[bytes, ...] = ()  # of a batch
 
 
-class StoredResponse(msgspec.Struct, array_like=True, gc=False):
+class StoredResponse(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     status: int
     lines: bytes  # its headers
     body: bytes | None  # None if it was too large to keep, or has been erased
+    delivered_to: bytes = b""  # the listener that was there when it was ready
 
     @property
     def headers(self) -> Headers:

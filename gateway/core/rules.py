@@ -16,13 +16,15 @@ class Rules:
     host: bytes | None
     version: str  # it changes with any of the route's settings, and with `trusted_proxies`
     mode: str
-    preset: str | None
+    webhook: str | None  # the name of its preset, if that is for a webhook
     methods: frozenset[str]
     identity: IdentityRule
     require_key: bool
     caller: CallerRule
     ttl: float
     unknown_ttl: float
+    content_ttl: float | None  # in place of both, for a key that is made from content
+    keep_delivered: float | None  # None if a delivered result is kept like any other
     status_only: bool
     wait: float
     timeout: float
@@ -50,6 +52,11 @@ class Rules:
         """How long a key may wait to be settled before a person is needed."""
         release_after = self.settle.release_after if isinstance(self.settle, LookupRule) else None
         return max(self.give_up_after, release_after or 0)
+
+    @property
+    def note_ttl(self) -> float:
+        """A note must outlast the result that it is about, which may still be running."""
+        return self.give_up_after + (self.content_ttl or self.ttl)
 
     @property
     def max_described_size(self) -> int:

@@ -1,1 +1,1 @@
-"""A payments API that is not safe to retry, and a tour of the gateway in front of it."""
+"""Small APIs that are not safe to retry, and tours of the gateway in front of them."""

@@ -25,7 +25,7 @@ from gateway.runtime.main import Gateway
 from gateway.telemetry.log import Log
 from gateway.telemetry.trace import Trace
 
-_say = Console(highlight=False, soft_wrap=True).print
+say = Console(highlight=False, soft_wrap=True).print
 
 _CONFIG = """
 routes:
@@ -131,9 +131,9 @@ async def _tour(url: str, payments: _Api) -> None:
 
         async def step(title: str, *answers: str) -> None:
             count = (await client.get(f"{payments.url}/charges")).json()["count"]
-            _say(f"[bold]{title}[/]", *answers, f"The API's count of payments: [bold]{count}[/]\n", sep="\n   ")
+            say(f"[bold]{title}[/]", *answers, f"The API's count of payments: [bold]{count}[/]\n", sep="\n   ")
 
-        _say("A payments API that charges for every request, with Oncegate in front of it.\n")
+        say("A payments API that charges for every request, with Oncegate in front of it.\n")
         await step(
             "1. A client times out, and retries", await charge("order-1", 500, 0.15), await charge("order-1", 500)
         )
@@ -152,7 +152,7 @@ async def _tour(url: str, payments: _Api) -> None:
 
 
 def _invite(url: str, admin: str, token: str) -> None:
-    _say(
+    say(
         "Your turn. Run the first line twice, then count the charges:\n\n"
         f"  curl -i {url}/charges -H 'Idempotency-Key: my-key' "
         "-H 'Content-Type: application/json' -d '{\"amount\": 700}'\n"

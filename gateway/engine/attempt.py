@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
-from time import monotonic
+from time import monotonic, time
 from typing import Self
 
 from msgspec.structs import replace
@@ -46,6 +45,8 @@ class Attempt:
         self._fence_id = lease.claim.token.hex().encode() if keyed.facts.meta.fenced else None
         self._sent_504 = False
         self._relay: Relay | None = None
+        self._held_back: Spool | None = None  # a recording that no relay follows
+        self._unread_limit: asyncio.TimerHandle | None = None
         self._unsent = b""  # read from the upstream, and not on its way to the client yet
         self._response_says: Outcome | None = None
         self._recording: Recording | None = None
@@ -136,32 +137,27 @@ class Attempt:
         if exchange.delivery is Delivery.MAYBE_SENT and exchange.wire:
             await self._listen_past_timeout()
         if exchange.delivery is Delivery.ANSWERED:
-            if exchange.done:
-                await self._receive()
-            else:
-                with self._limit_once_unread():
-                    await self._receive()
+            await (self._receive() if exchange.done else self._receive_for_a_limited_time())
         self._trace.upstream_ended(self._started, exchange.status, exchange.server)
 
-    @contextlib.contextmanager
-    def _limit_once_unread(self) -> Iterator[None]:
+    async def _receive_for_a_limited_time(self) -> None:
         """An upstream can send keep-alive comments for ever, and nobody could settle its key meanwhile."""
-        client, timers = self._sink.client, []
-
-        def start() -> None:
-            why = "the response went on for give_up_after, with nobody to read it"
-            timers.append(asyncio.get_running_loop().call_later(self._rules.give_up_after, self._exchange.abort, why))
-
-        if client.gone or self._sent_504:
-            start()
-        else:
-            client.on_leave = start
+        client = self._sink.client
+        client.on_leave = self._on_leave
         try:
-            yield
+            if client.gone or self._sent_504:
+                self._on_leave()
+            await self._receive()
         finally:
             client.on_leave = None
-            for timer in timers:
-                timer.cancel()
+            if self._unread_limit:
+                self._unread_limit.cancel()
+
+    def _on_leave(self) -> None:
+        if self._exchange.status and not self._unread_limit:
+            why = "the response went on for give_up_after, with nobody to read it"
+            loop = asyncio.get_running_loop()
+            self._unread_limit = loop.call_later(self._rules.give_up_after, self._exchange.abort, why)
 
     def _build(self) -> Exchange:
         facts, body = self._keyed.facts, self._keyed.body
@@ -186,36 +182,46 @@ class Attempt:
         try:
             body = await self._small_body() if exchange.status in outcomes.body_statuses else None
             stated = exchange.gateway_headers.get(b"oncegate-outcome")
-            says = outcomes.judge(
+            says: Outcome | None = outcomes.judge(
                 self._keyed.facts.request, ResponseToJudge(exchange.status, exchange.lines, stated, body)
             )
             if not exchange.done and says is Outcome.ACTED and self._has_fence_or_lookup:
                 await self._await_body()
-            if says is not Outcome.ACTED:
+            if says is Outcome.ACTED:
+                says = await self._record()
+            if says not in (Outcome.ACTED, None):
                 self._recording = Recording(exchange.status, b"", None)
-            else:
-                if exchange.done and exchange.buffered <= IN_MEMORY:
-                    self._unsent = exchange.take()
-                    whole: Spool | None = Spool(self._unsent)
-                else:
-                    whole = await self._record_stream()
-                if exchange.length is None and whole and await self._stops_midway(whole):
-                    exchange.failure = "the response has no length, and stops in the middle of its JSON or its gzip"
-                    return
-                self._recording = self._to_store(whole)
             if exchange.still_sending and (says is Outcome.ACTED or exchange.signs_in):
                 await exchange.finish_sending()
         except ResponseCut:
             return
         self._response_says = says
 
-    async def _stops_midway(self, body: Spool) -> bool:
-        headers = self._exchange.headers
-        if body.size != self._exchange.received:  # observe mode keeps only the start of a large body
-            return False
-        if not body.file and is_quick_to_judge(headers, bytes(body.data)):
-            return stops_midway(headers, bytes(body.data))
-        return await asyncio.to_thread(lambda: stops_midway(headers, body.view()))
+    async def _record(self) -> Outcome | None:
+        """Of a response whose head says that the API has acted. Its body may say otherwise."""
+        exchange = self._exchange
+        if exchange.done and exchange.buffered <= IN_MEMORY:
+            self._unsent = exchange.take()
+            body: Spool | None = Spool(self._unsent)
+            self._passable(self._unsent, 0)
+        else:
+            body = await self._record_stream()
+        says = await self._judge_body(body)
+        if says is Outcome.ACTED:
+            self._recording = self._to_store(body)
+        return says
+
+    async def _judge_body(self, body: Spool | None) -> Outcome | None:
+        exchange = self._exchange
+        if exchange.length is not None or not body:
+            return Outcome.ACTED
+        if not body.file and is_quick_to_judge(exchange.headers, bytes(body.data)):
+            cut = stops_midway(exchange.headers, bytes(body.data))
+        else:
+            cut = await asyncio.to_thread(lambda: stops_midway(exchange.headers, body.view()))
+        if cut:
+            exchange.failure = "the response has no length, and stops in the middle of its JSON or its gzip"
+        return None if cut else Outcome.ACTED
 
     async def _small_body(self) -> bytes | None:
         """The whole body, if it is small enough to be judged. It stays in the exchange."""
@@ -254,8 +260,10 @@ class Attempt:
         """The whole body, or None if it can't be kept. The client gets all but the last chunk meanwhile."""
         exchange, rules = self._exchange, self._rules
         body = Spool()
-        if not self._sent_504:
+        if self._relays:
             self._relay = Relay(self._sink, exchange, body)
+        elif not self._sent_504:
+            self._held_back = body
         while True:
             chunk = self._unsent = await exchange.read(rules.give_up_after)
             last = exchange.done
@@ -266,11 +274,19 @@ class Attempt:
             except OSError as error:
                 self._log("spool_error", f"A response can't be recorded: {error}", logging.ERROR)
                 return None
-            self._unsent = b""
-            if last:
+            self._unsent, passable = b"", self._passable(chunk, body.size)
+            if last or passable is None:
                 return body
             if self._relay:
-                self._relay.allow()
+                self._relay.allow(passable)
+
+    @property
+    def _relays(self) -> bool:
+        return not self._sent_504
+
+    def _passable(self, chunk: bytes, recorded: int) -> int | None:
+        """How much the client may have now that `chunk` has come. None if the rest must wait for the record."""
+        return recorded
 
     # Answering
 
@@ -325,7 +341,9 @@ class Attempt:
             await self._sink.refuse(self._unknown())
 
     def _unknown(self) -> Problem:
-        return messages.unknown(will_retry=self._rules.retry_unknown)
+        facts = self._keyed.facts
+        held_until = (time() + facts.unknown_ttl) * 1000 if facts.identity.from_content else 0
+        return messages.unknown(will_retry=self._rules.retry_unknown, held_until=held_until)
 
     def close(self) -> None:
         exchange = self._exchange
@@ -345,7 +363,8 @@ class Attempt:
 
 def asking_for_a_readable_response(request: Request, rules: Rules) -> Request:
     """Where a rule looks into responses, they must come in a coding that we can read."""
-    if not rules.outcomes.reads_json or b"accept-encoding" not in request.fields:
+    is_read = rules.identity.protocol or rules.keep_delivered is not None  # as it streams
+    if not (is_read or rules.outcomes.reads_json) or b"accept-encoding" not in request.fields:
         return request
-    coding = b"gzip" if b"gzip" in tokens(request.fields[b"accept-encoding"]) else b"identity"
+    coding = b"gzip" if not is_read and b"gzip" in tokens(request.fields[b"accept-encoding"]) else b"identity"
     return replace(request, headers=[*without(request.headers, {b"accept-encoding"}), (b"Accept-Encoding", coding)])

@@ -34,7 +34,8 @@ class Claimer:
     def must_read_first(self, keyed: KeyedRequest) -> bool:
         """Nearly always the first claim does the reading. But a request that can't run may still get a replay."""
         may_not_run = keyed.upstream.outage.since or self._is_backed_up or self._storage.is_nearly_full
-        return bool(may_not_run or keyed.format_1_key or keyed.facts.identity.alias)
+        # A refused claim may not say how old a response is.
+        return bool(may_not_run or keyed.format_1_key or keyed.facts.identity.alias or keyed.facts.rules.keep_delivered)
 
     async def read_first(self, keyed: KeyedRequest) -> None:
         """If the request's record is filed under another text of its key, it goes on with that one."""
@@ -65,7 +66,7 @@ class Claimer:
         keyed.progress.over_quota = self._storage.is_over_quota(keyed.facts.meta.caller)
 
     def _decode(self, keyed: KeyedRequest, found: list[Record]) -> None:
-        keyed.records, keyed.loaded = [], None
+        keyed.records, keyed.loaded, keyed.progress.notes = [], None, {}
         for record in found:
             stored = DecodedRecord(record, decode_meta(record.meta))
             if record.state is State.COMPLETED and is_small(record.payload):
@@ -99,7 +100,7 @@ class Claimer:
             self._decode(keyed, result.records)
             return None
         self._failures = 0
-        return Lease(claim, facts.rules, keyed.trace, asked_at + leases.duration, facts.identity.generated)
+        return Lease(claim, facts.rules, keyed.trace, asked_at + leases.duration, facts.ttl, facts.identity.generated)
 
     async def delete_generated(self, replayed: DecodedRecord) -> None:
         """For a generated key, whose response a fence has given. If this fails, it expires in time."""

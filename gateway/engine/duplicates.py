@@ -49,6 +49,8 @@ class WaitingDuplicates:
         poll.waiting[told] = None
         timer = loop.call_later(keyed.wait_until - started, _tell, told, None)
         client.on_leave = lambda: _tell(told, None)
+        call, keyed.progress.has_waited = keyed.facts.identity.call, True
+        keeping_alive = self._tasks.spawn(keyed.sink.keep_alive()) if call and call.takes_a_stream else None
         self.count += 1
         try:
             news = await told
@@ -56,6 +58,8 @@ class WaitingDuplicates:
             self.count -= 1
             client.on_leave = None
             timer.cancel()
+            if keeping_alive:
+                keeping_alive.cancel()
             poll.waiting.pop(told, None)
             keyed.trace.waited += monotonic() - started
         if isinstance(news, StoreUnavailable):

@@ -9,7 +9,9 @@ from time import monotonic
 from gateway.config.schema import Settings
 from gateway.core.decide import NEW_KEY, Decision, LastAttempt, Step, without_retry
 from gateway.core.errors import messages
+from gateway.core.life import State
 from gateway.core.problems import Problem
+from gateway.core.repeats import Note, note_in
 from gateway.engine.attempt import Attempt
 from gateway.engine.claimer import Claimer
 from gateway.engine.duplicates import WaitingDuplicates
@@ -17,14 +19,18 @@ from gateway.engine.foreground_settler import ForegroundSettler
 from gateway.engine.keyed import KeyedRequest
 from gateway.engine.leases import Lease, Leases
 from gateway.engine.metered_store import MeteredStore
+from gateway.engine.notes import Notes
 from gateway.engine.outages import OutageQueue
 from gateway.engine.replay import Replays
 from gateway.engine.settling.marks import NO_ECHO, Audit, RouteMarks
 from gateway.engine.settling.settler import Settler
+from gateway.engine.watched_attempt import WatchedAttempt
 from gateway.store.contract import StoreUnavailable, Unreadable
 from gateway.store.namespaces import NamespaceGuard
 from gateway.telemetry.log import event
 from gateway.telemetry.metrics import Metrics
+
+_OVERTAKES_BY = 0.2
 
 
 class NoStore(Exception):
@@ -43,15 +49,16 @@ class Engine:
             NamespaceGuard(storage.store, settings.store),
             max_pending=settings.limits.max_in_flight,
         )
-        self._replays = Replays(storage)
+        self.notes = Notes(storage)
+        self._replays = Replays(storage, self.notes)
         self._marks = RouteMarks(storage.store, self.namespace)
         self._audit = Audit(self._marks, metrics, workers=settings.workers)
         self._settler = ForegroundSettler(storage, Settler(storage, self._marks, metrics))
 
     async def protect(
-        self, keyed: KeyedRequest, new_attempt: Callable[[KeyedRequest, Lease, Leases], Attempt] = Attempt
-    ) -> None:
-        """Nothing else sends a protected request.
+        self, keyed: KeyedRequest, new_attempt: Callable[[KeyedRequest, Lease, Leases], Attempt] | None = None
+    ) -> bool:
+        """Nothing else sends a protected request. It returns True for one that is to pass through instead.
 
         Raises Problem for the gateway's own answers, and NoStore if the key's records could not be looked for.
         """
@@ -71,29 +78,37 @@ class Engine:
                         if lease := await self.claimer.claim(keyed, decision):
                             if attempt:
                                 attempt.close()
-                            attempt = new_attempt(keyed, lease, self.leases)
+                            attempt = (new_attempt or self._new_attempt)(keyed, lease, self.leases)
                             async with attempt:
                                 await attempt.send()
                                 if attempt.echo_missing:
                                     await self._marks.set(keyed.facts.meta, NO_ECHO)
                             if await self._answer_if_clear(keyed, attempt):
-                                return
+                                return False
                     case Step.REPLAY:
                         assert decision.record
                         await self._replays.send(keyed, decision.record)
                         if keyed.facts.identity.generated:
                             await self.claimer.delete_generated(decision.record)
-                        return
+                        return False
                     case Step.LOAD:
                         assert decision.record
                         await self._replays.load(keyed, decision.record)
+                    case Step.READ_NOTE:
+                        await self._read_note(keyed, decision)
+                    case Step.PASS:
+                        if not await self.notes.write(
+                            keyed.namespace, decision.note, Note.OVERLAPPED, keyed.facts.rules.note_ttl
+                        ):
+                            raise StoreUnavailable("a note was not written in time")
+                        return True
                     case Step.WAIT:
                         assert decision.record
                         if (found := await self.duplicates.wait(keyed, decision.record)) is not None:
                             self.claimer.adopt(keyed, found)
                     case Step.HOLD:
                         if not await self._hold(keyed):
-                            return
+                            return False
                     case Step.SETTLE:
                         await self._settler.ask(keyed, decision.record, attempt)
                         await self.claimer.read(keyed)
@@ -103,9 +118,9 @@ class Engine:
                     case Step.OWN_ANSWER:
                         assert attempt
                         await attempt.answer(released=keyed.progress.last_attempt is LastAttempt.NOT_ACTED_WITH_ERROR)
-                        return
+                        return False
                     case Step.STOP:
-                        return
+                        return False
                     case Step.GIVE_UP | Step.REFUSE:
                         raise _refusal(keyed, decision)
                 decision = keyed.decide()
@@ -122,6 +137,20 @@ class Engine:
         finally:
             if attempt:
                 attempt.close()
+
+    def _new_attempt(self, keyed: KeyedRequest, lease: Lease, leases: Leases) -> Attempt:
+        if keyed.facts.identity.call or keyed.facts.meta.listener:
+            return WatchedAttempt(keyed, lease, leases, self.notes)
+        return Attempt(keyed, lease, leases)
+
+    async def _read_note(self, keyed: KeyedRequest, decision: Decision) -> None:
+        assert decision.record
+        record = decision.record.record
+        note = note_in(await self.notes.read(keyed.namespace, decision.note), record.created)
+        if not note and record.state is State.IN_FLIGHT:  # a retry can overtake its client's cancellation
+            await asyncio.sleep(_OVERTAKES_BY)
+            note = note_in(await self.notes.read(keyed.namespace, decision.note), record.created)
+        keyed.progress.notes[decision.note] = note
 
     async def _answer_if_clear(self, keyed: KeyedRequest, attempt: Attempt) -> bool:
         """False if the attempt was not sent, or has to be settled first. The request's progress then says which."""
@@ -151,7 +180,7 @@ class Engine:
 
     async def close(self, seconds: float) -> None:
         """Gives unwritten responses `seconds` more to reach the store."""
-        await self.leases.close(seconds)
+        await asyncio.gather(self.leases.close(seconds), self.notes.close(seconds))
         await self._settler.close()
         await self._audit.close()
         await self._marks.close()

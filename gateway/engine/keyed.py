@@ -52,7 +52,14 @@ class KeyedRequest(msgspec.Struct, gc=False, kw_only=True):
     def ref(self) -> Ref:
         return Ref(self.namespace, self.facts.key_digest, self.facts.search.record_id)
 
+    def would_take(self, status: int) -> bool:
+        """Whether a response that is ready now counts as delivered. Any client retries a 5xx, so that never does."""
+        call = self.facts.identity.call
+        in_time = not call or monotonic() - self.trace.started <= call.patience
+        return status < 500 and in_time and not self.sink.client.gone
+
     def decide(self) -> Decision:
+        self.progress.can_run = not self.sink.is_between_events
         self.progress.client_left = self.sink.client.gone
         self.progress.can_wait = not self.progress.client_left and monotonic() < self.wait_until
         return decide(self.facts, self.progress, self.records, has_fence=self.fences.find)

@@ -37,12 +37,13 @@ _RENEWED_LONGER = 60.0
 Write = Callable[[], Awaitable[bool]]
 
 
-class Recording(msgspec.Struct, frozen=True, gc=False):
+class Recording(msgspec.Struct, gc=False):
     """What is kept of a response."""
 
     status: int
     lines: bytes  # its headers
     body: Spool | None  # None if it could not be kept
+    delivered_to: bytes = b""
 
 
 class Lease(msgspec.Struct, eq=False):
@@ -52,6 +53,7 @@ class Lease(msgspec.Struct, eq=False):
     rules: Rules
     trace: Trace
     until: float  # counted from before the store was asked, so it never overstates
+    ttl: float  # of its response
     generated: bool  # the key is the gateway's own
     renewal: asyncio.Task[None] | None = None
 
@@ -157,7 +159,7 @@ class Leases:
         else:
             self._storage.note(change, started, lease.trace)
             if owned and change is Change.COMPLETE:
-                self._storage.losses.completed(claim, started + lease.rules.ttl)
+                self._storage.losses.completed(claim, started + lease.ttl)
             self._written(claim, change, owned, lease)
 
     def finish_later(self, lease: Lease, outcome: Outcome, recording: Recording | None) -> None:
@@ -184,9 +186,11 @@ class Leases:
         self._on_finished(lease.claim.ref)
 
     def _completion(self, lease: Lease, recording: Recording) -> Write:
-        status, lines, body = recording.status, recording.lines, recording.body
+        status, lines, body, listener = recording.status, recording.lines, recording.body, recording.delivered_to
         if body is None or body.file is None:
-            return partial(self._complete, lease, StoredResponse(status, lines, bytes(body.data) if body else None))
+            return partial(
+                self._complete, lease, StoredResponse(status, lines, bytes(body.data) if body else None, listener)
+            )
         storage = self._storage
         give_up = monotonic() + lease.rules.give_up_after
         first = True
@@ -198,12 +202,12 @@ class Leases:
                 raise StoreUnavailable("the store is failing")  # don't queue with a client waiting
             try:
                 async with storage.large:
-                    return await self._complete(lease, StoredResponse(status, lines, await body.read()))
+                    return await self._complete(lease, StoredResponse(status, lines, await body.read(), listener))
             except Unreadable:
                 raise
             except (StoreUnavailable, OSError) as error:
                 if give_up < monotonic() and lease.holds():  # the store takes renewals, but never this
-                    return await self._complete(lease, StoredResponse(status, b"", None))
+                    return await self._complete(lease, StoredResponse(status, b"", None, listener))
                 raise StoreUnavailable(str(error)) from None
 
         return write_large
@@ -212,7 +216,7 @@ class Leases:
         claim = lease.claim
         payload = self._storage.sealer.seal(response, claim.ref, claim.fingerprint)
         self._storage.count_toward_quota(claim, len(payload))
-        return self._update(lease, Update(Change.COMPLETE, response.status, payload, int(lease.rules.ttl * 1000)))
+        return self._update(lease, Update(Change.COMPLETE, response.status, payload, int(lease.ttl * 1000)))
 
     async def _keep_trying(self, claim: Claim, change: Change, write: Write, lease: Lease | None) -> None:
         pause, longest, bugs = 0.0, self.duration / 8, 0

@@ -1,15 +1,22 @@
 """Gives a stored response to a duplicate."""
 
+import contextlib
 from time import monotonic
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.core.calls import Retold
 from gateway.core.errors import messages
 from gateway.core.http import cors
 from gateway.core.http.headers import from_lines, no_content, to_lines, without
-from gateway.core.records import SETTLED_BY, DecodedRecord, Record, Ref, StoredResponse
+from gateway.core.life import Change
+from gateway.core.records import SETTLED_BY, DecodedRecord, Record, Ref, StoredResponse, Update
+from gateway.core.repeats import Note
 from gateway.engine.keyed import KeyedRequest, LoadedResponse
 from gateway.engine.metered_store import MeteredStore
+from gateway.engine.notes import Notes
 from gateway.store.contract import StoreUnavailable, Unreadable
 from gateway.telemetry.trace import Trace
 
@@ -18,8 +25,8 @@ _EXPOSED = to_lines([cors.EXPOSE_REPLAYED])
 
 
 class Replays:
-    def __init__(self, storage: MeteredStore) -> None:
-        self._storage = storage
+    def __init__(self, storage: MeteredStore, notes: Notes) -> None:
+        self._storage, self._notes = storage, notes
         self._loaded: WeakValueDictionary[tuple[Ref, bytes], LoadedResponse] = WeakValueDictionary()
 
     async def send(self, keyed: KeyedRequest, stored: DecodedRecord) -> None:
@@ -28,6 +35,10 @@ class Replays:
         assert response
         if response.body is None:  # a webhook's sender needs only the status
             response = StoredResponse(response.status or 200, to_lines(no_content(response.status)), b"")
+        loaded = keyed.loaded.body if keyed.loaded else None
+        if keyed.facts.identity.call or keyed.facts.meta.listener:
+            whole = replace(response, body=bytes(loaded)) if loaded else response
+            response, loaded = await self._hand_over(keyed, stored, whole), None
         lines, lower = response.lines, response.lines.lower()
         if settled_by := SETTLED_BY.get(stored.record.token):
             lines += b"Oncegate-Settled: %b\r\n" % settled_by.encode()
@@ -44,17 +55,40 @@ class Replays:
             elif rules.status_only or settled_by:  # or else the API chose not to show this response to the page
                 allowed = cors.consent(request.method, request.headers, rules.identity.key.headers)
                 lines += to_lines(allowed) + _EXPOSED if allowed else b""
-        loaded = keyed.loaded
-        if not loaded or not loaded.body:
+        if sink.is_between_events:
+            await sink.write(response.body or b"")
+            return
+        if not loaded:
             await sink.respond(response.status, lines, response.body or b"")
             return
         started = monotonic()
         await sink.start(response.status, from_lines(lines))
-        for start in range(0, len(loaded.body), IN_MEMORY):
+        for start in range(0, len(loaded), IN_MEMORY):
             if not sink.client.gone:
-                await sink.write(loaded.body[start : start + IN_MEMORY], more=True)
+                await sink.write(loaded[start : start + IN_MEMORY], more=True)
         await sink.write(b"")
         keyed.trace.waited += monotonic() - started
+
+    async def _hand_over(self, keyed: KeyedRequest, stored: DecodedRecord, response: StoredResponse) -> StoredResponse:
+        """Stores that it is delivered, before it goes out, since its client may repeat the request at once."""
+        facts, record = keyed.facts, stored.record
+        # One that has waited may have been overtaken by another, and is told of the same result.
+        delivered = bool(response.delivered_to) and not keyed.progress.notes.get(response.delivered_to)
+        if facts.meta.listener and not delivered and keyed.would_take(response.status):
+            delivered, storage = True, self._storage
+            payload = storage.sealer.seal(
+                replace(response, delivered_to=facts.meta.listener), record.ref, record.fingerprint
+            )
+            update = Update(Change.COMPLETE, response.status, payload, stored.meta.ttl)
+            with contextlib.suppress(StoreUnavailable):  # at worst, the next equal request gets it once more
+                await storage.run("complete", storage.store.overrule(record, update), keyed.trace)
+            if keyed.sink.client.gone:
+                self._notes.write_later(keyed.namespace, facts.meta.listener, Note.GAVE_UP, facts.rules.note_ttl)
+        if not (call := facts.identity.call):
+            return response
+        runs_again_in = facts.rules.keep_delivered if delivered and facts.meta.listener else None
+        about = Retold(record.created, facts.identity.from_content, runs_again_in, stored.meta.call_ids)
+        return call.retell(response, about, as_event=keyed.sink.is_between_events)
 
     async def load(self, keyed: KeyedRequest, stored: DecodedRecord) -> None:
         """Gives `stored` the response that its read did not bring along."""
@@ -88,6 +122,6 @@ class Replays:
             body = Spool()
             try:
                 await body.append(response.body)
-                return StoredResponse(response.status, response.lines, b""), body.view()
+                return replace(response, body=b""), body.view()
             except OSError:
                 raise messages.overloaded("has no disk space for a large response") from None

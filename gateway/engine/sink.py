@@ -7,13 +7,19 @@ from email.utils import formatdate
 import msgspec
 
 from gateway.aio.spool import IN_MEMORY, Spool
+from gateway.core.calls import Call
 from gateway.core.errors.rendering import render
+from gateway.core.http import cors
 from gateway.core.http.headers import Headers, from_lines, to_lines
 from gateway.core.problems import Problem
 from gateway.core.rules import Rules
 from gateway.http.asgi import Client
 from gateway.http.client.exchange import Exchange
 from gateway.telemetry.trace import Trace
+
+# Python's httpx gives up after five seconds of silence by default.
+_KEEP_ALIVE_EVERY = 3.0
+_OF_A_STREAM = [(b"Content-Type", b"text/event-stream"), (b"Cache-Control", b"no-store"), (b"X-Accel-Buffering", b"no")]
 
 
 class ResponseSink(msgspec.Struct, gc=False):
@@ -23,7 +29,9 @@ class ResponseSink(msgspec.Struct, gc=False):
     request_id: str = ""
     rules: Rules | None = None
     reword: Callable[[Problem], Problem] | None = None
+    call: Call | None = None
     started: bool = False
+    is_between_events: bool = False  # its response has begun as an event stream, which an answer of ours can still end
 
     def start(self, status: int, headers: Headers) -> Awaitable[None]:
         """The head goes out with the first `write`."""
@@ -48,9 +56,22 @@ class ResponseSink(msgspec.Struct, gc=False):
         if self.reword:
             problem = self.reword(problem)
         self._trace.outcome = problem.code
-        if not self.started:
-            status, headers, body = render(problem, self.client.head, request_id=self.request_id, rules=self.rules)
+        answer = self.call.refusal(problem, self.request_id, as_event=self.is_between_events) if self.call else None
+        if answer and self.is_between_events:
+            await self.write(answer)
+        elif not self.started:
+            head, request_id = self.client.head, self.request_id
+            status, headers, body = render(problem, head, request_id=request_id, rules=self.rules, in_protocol=answer)
             await self.respond(status, to_lines([*headers, (b"Date", formatdate(usegmt=True).encode())]), body)
+
+    async def keep_alive(self) -> None:
+        """Until it is cancelled. A call that waits for minutes would otherwise be cut by its client or by a proxy."""
+        while True:
+            await asyncio.sleep(_KEEP_ALIVE_EVERY)
+            if not self.started:
+                head, self.is_between_events = self.client.head, True
+                await self.start(200, [*_OF_A_STREAM, *cors.consent(head.method, head.headers, ())])
+            await self.write(b": waiting\n\n", more=True)
 
 
 async def stream(exchange: Exchange, sink: ResponseSink, silence: float) -> None:
@@ -79,14 +100,15 @@ class Relay:
         self._moved = asyncio.Event()
         self._task = asyncio.create_task(self._follow(exchange))
 
-    def allow(self) -> None:
-        """Lets the client have all that is recorded so far."""
-        self._allowed = self._recording.size
+    def allow(self, size: int) -> None:
+        """Lets the client have this much of what is recorded."""
+        self._allowed = size
         self._moved.set()
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, size: int | None = None) -> None:
+        """By default with all that is recorded."""
         self._last = True
-        self.allow()
+        self.allow(self._recording.size if size is None else size)
         await self._task
 
     def cancel(self) -> None:

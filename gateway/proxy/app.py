@@ -11,6 +11,8 @@ from gateway.config.schema import Limits
 from gateway.core.admission import KEYLESS, Pass, Refuse, admit_head, refuse_target
 from gateway.core.advice.requests import about_no_key
 from gateway.core.errors import messages
+from gateway.core.http import cors
+from gateway.core.http.headers import no_content, to_lines
 from gateway.core.http.request import parse_request
 from gateway.core.problems import Problem
 from gateway.engine.engine import Engine, NoStore
@@ -79,7 +81,9 @@ class Proxy:
                 trace.untrusted_proxy = request.peer.address
             if self._traces_steps or rules.mode == "observe" or trace.untrusted_proxy:
                 trace.request, trace.rules = request, rules
-            if self.in_flight > self._max_in_flight and not self._budget.free_a_place():
+            # A call is read first, since it can only be refused under its id.
+            full = self.in_flight > self._max_in_flight and not self._budget.free_a_place()
+            if full and not (rules.identity.protocol and request.method in rules.methods and rules.mode == "enforce"):
                 raise messages.overloaded("has too many requests in flight")
             if rules.prefix or rules.reserved:
                 refuse_target(request, rules)
@@ -101,16 +105,23 @@ class Proxy:
                 # Requests that came together take each step together, while its code is in the CPU's cache.
                 if client.batched:
                     await next_turn()
-                if keyed := await incoming.identify(step, self._engine.namespace):
+                keyed = await incoming.identify(step, self._engine.namespace)
+                if full:
+                    raise messages.overloaded("has too many requests in flight")
+                if keyed:
                     if client.batched:
                         await next_turn()
                     try:
-                        await self._engine.protect(keyed)
-                        return
+                        if not await self._engine.protect(keyed):
+                            return
                     except NoStore:
                         if not rules.forward_on_store_error:
                             raise messages.store_unavailable() from None
                         sink.reword = None
+                elif await incoming.holds_back(self._engine.notes, self._engine.namespace):
+                    trace.outcome, allowed = "held_back", cors.consent(request.method, request.headers, ())
+                    await sink.respond(202, to_lines([*no_content(202), *allowed]), b"")
+                    return
             elif step is KEYLESS and rules.mode == "observe":
                 trace.reason, trace.diagnosis = NO_KEY, about_no_key(NO_KEY, request, rules)
             await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run(self._engine.outage_queue)

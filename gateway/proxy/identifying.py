@@ -11,8 +11,10 @@ from gateway.core.identity.older.formats import OlderFacts, format_1_key, older_
 from gateway.core.identity.older.routes import route_of
 from gateway.core.problems import Problem
 from gateway.core.records import FORMAT
+from gateway.core.repeats import Note
 from gateway.engine.engine import Engine
 from gateway.engine.keyed import KeyedRequest
+from gateway.engine.notes import Notes
 from gateway.engine.sink import ResponseSink
 from gateway.proxy.body_worker import BodyWorker
 from gateway.proxy.route_table import Route
@@ -50,6 +52,8 @@ class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
             admission = await self.body_worker.run(admit_body, rules, request, upload, key_parts=step.key_parts)
         else:
             admission = admit_body(rules, request, bytes(body.data), key_parts=step.key_parts)
+        if call := admission.identity.call if isinstance(admission, Protect) else admission.call:
+            self.sink.call, self.trace.tool = call, call.tool
         if isinstance(admission, Refuse):
             raise admission.problem
         if not isinstance(admission, Protect):
@@ -71,6 +75,14 @@ class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
             sink=self.sink,
             trace=self.trace,
         )
+
+    async def holds_back(self, notes: Notes, namespace: str) -> bool:
+        """Notes it if the request cancels a call. True if it must go no further, so that the call runs on."""
+        if not self.sink.call or not (cancels := self.sink.call.cancels):
+            return False
+        note = Note.STOPPED if cancels.is_certain and not cancels.timed_out else Note.GAVE_UP
+        await notes.write(namespace, cancels.listener, note, self.route.rules.note_ttl)
+        return cancels.timed_out
 
     async def has_an_older_record(self, engine: Engine) -> bool:
         """0.3.0 matched routes exactly. A request that it has run stays with that route, which may find another key."""

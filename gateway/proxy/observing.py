@@ -21,11 +21,13 @@ from gateway.core.http.headers import from_lines, to_lines
 from gateway.core.life import Outcome
 from gateway.core.outcomes import MAX_JUDGED
 from gateway.core.problems import Problem
-from gateway.engine.attempt import Attempt, asking_for_a_readable_response
+from gateway.engine.attempt import asking_for_a_readable_response
 from gateway.engine.engine import Engine, NoStore
 from gateway.engine.keyed import KeyedRequest
 from gateway.engine.leases import Lease, Leases, Recording
+from gateway.engine.notes import Notes
 from gateway.engine.sink import ResponseSink
+from gateway.engine.watched_attempt import WatchedAttempt
 from gateway.http.asgi import Client
 from gateway.proxy.identifying import IncomingRequest
 from gateway.proxy.passing import Forwarding
@@ -43,7 +45,7 @@ class Observation:
         self.answered = asyncio.Event()  # the real client has had all that it will get
         self.failed = False  # and that was an error of the gateway's
         self.outcome: Outcome | None = None  # if the rehearsal has run it
-        self._answered_at = 0.0
+        self.answered_at = 0.0
         self._rehearsal_trace = replace(trace, report=None)
 
     async def run(self, step: Refuse | ReadBody) -> None:
@@ -64,7 +66,7 @@ class Observation:
             except Problem as problem:
                 self.failed = True
                 await self._incoming.sink.refuse(problem.detached())
-            self._answered_at = monotonic()
+            self.answered_at = monotonic()
             self.answered.set()
             self.report(*await rehearsal)
         finally:
@@ -80,13 +82,16 @@ class Observation:
 
     async def _rehearse(self, step: ReadBody) -> tuple[str, str | None, int]:
         """What to `report`."""
-        trace, keyed = self._rehearsal_trace, None
+        trace, keyed, namespace = self._rehearsal_trace, None, observed(self._engine.namespace)
         nobody = SimpleNamespace(gone=False, head=self._incoming.sink.client.head, send=_drop, respond=lambda *_: True)
         incoming = replace(self._incoming, sink=ResponseSink(cast(Client, nobody), trace), trace=trace)
         try:
-            if not (keyed := await incoming.identify(step, observed(self._engine.namespace))):
-                return "passed", NO_KEY, 0
-            await self._engine.protect(keyed, partial(_ObservedAttempt, observation=self))
+            if not (keyed := await incoming.identify(step, namespace)):
+                await incoming.holds_back(self._engine.notes, namespace)
+                call = incoming.sink.call
+                return "passed", NO_KEY if not call or call.is_protected else None, 0
+            if await self._engine.protect(keyed, partial(_ObservedAttempt, notes=self._engine.notes, observation=self)):
+                return "would_execute", None, 0
         except Problem as problem:
             problem.detached()
             if not self.outcome:
@@ -105,7 +110,7 @@ class Observation:
     def report(self, outcome: str, reason: str | None, first_status: int) -> None:
         """Only the first call counts. A request that has failed keeps its error as its outcome."""
         trace, rehearsed, status = self._incoming.trace, self._rehearsal_trace, self.forwarding.exchange.status
-        trace.key, trace.store, trace.reason = rehearsed.key, rehearsed.store, reason
+        trace.key, trace.tool, trace.store, trace.reason = rehearsed.key, rehearsed.tool, rehearsed.store, reason
         trace.decision, trace.diagnosis = rehearsed.decision, rehearsed.diagnosis
         if status and not self.failed:
             trace.outcome, trace.first_status = outcome, first_status
@@ -113,12 +118,14 @@ class Observation:
                 trace.reason = WOULD_DIFFER
         elif outcome == "would_replay":
             trace.reason = WOULD_SPARE
-        trace.finish(early=True, at=self._answered_at)
+        trace.finish(early=True, at=self.answered_at)
 
 
-class _ObservedAttempt(Attempt):
-    def __init__(self, keyed: KeyedRequest, lease: Lease, leases: Leases, observation: Observation) -> None:
-        super().__init__(keyed, lease, leases)
+class _ObservedAttempt(WatchedAttempt):
+    def __init__(
+        self, keyed: KeyedRequest, lease: Lease, leases: Leases, notes: Notes, observation: Observation
+    ) -> None:
+        super().__init__(keyed, lease, leases, notes)
         self._observation = observation
 
     async def send(self) -> None:
@@ -132,13 +139,27 @@ class _ObservedAttempt(Attempt):
         self._exchange.rewind()
         await self._listen()
 
+    async def _judge_body(self, body: Spool | None) -> Outcome | None:
+        """Only the start of a large one has been kept."""
+        return await super()._judge_body(body) if body and body.size == self._exchange.received else Outcome.ACTED
+
+    @property
+    def _is_delivered(self) -> bool:
+        call, observation, exchange = self._call, self._observation, self._exchange
+        in_time = not call or observation.answered_at - self._trace.started <= call.patience
+        was_there = observation.forwarding.received_in_time >= exchange.received
+        return in_time and was_there and not observation.failed and exchange.status < 500
+
+    def _note_leaving(self) -> None:
+        """Its own client is nobody."""
+
     def _to_store(self, body: Spool | None) -> Recording:
         """Only what decides a retry's answer: the status, whether there is a body, and digests of the cookies."""
         whole = super()._to_store(body)
         cookies = [
             (b"Set-Cookie", one.name + b"=" + masked(value)) for one, value in cookies_set(from_lines(whole.lines))
         ]
-        return Recording(whole.status, to_lines(cookies), whole.body and Spool())
+        return Recording(whole.status, to_lines(cookies), whole.body and Spool(), whole.delivered_to)
 
     def close(self) -> None:
         self._observation.outcome = self.outcome

@@ -2,6 +2,7 @@
 
 import logging
 from asyncio import CancelledError, sleep
+from math import inf
 from time import monotonic
 
 from msgspec.structs import replace
@@ -30,6 +31,8 @@ _FRAMING_HEADERS = {"length": b"", "chunked": b"Transfer-Encoding: chunked\r\n",
 
 
 class Forwarding:
+    received_in_time = inf  # if it is observed, how much of the response had come when its client left
+
     def __init__(self, request: Request, route: Route, *, upload: Upload, sink: ResponseSink, trace: Trace) -> None:
         self._request = request
         self._route = route
@@ -66,8 +69,7 @@ class Forwarding:
         try:
             body = self._upload.in_one_piece()
             exchange.body = await self._upload.to_forward() if body is None else body
-            if not observed:
-                sink.client.on_leave = exchange.abort_if_sent
+            sink.client.on_leave = self._note_leaving if observed else exchange.abort_if_sent
             upstream, self._sent_at = self._route.upstream, monotonic()
             if upstream.outage.since or await upstream.send(exchange, rules.timeout) is not Delivery.ANSWERED:
                 await self._hold_or_resend(outage_queue, observed=observed)
@@ -81,7 +83,7 @@ class Forwarding:
             if exchange.done and exchange.status != 101 and not exchange.still_sending:
                 await sink.respond(exchange.status, exchange.lines, exchange.take())
                 return
-            sink.client.on_leave = None if observed else exchange.abort
+            sink.client.on_leave = self._note_leaving if observed else exchange.abort
             status = exchange.status
             await sink.start(status, exchange.headers + _UPGRADE if status == 101 else exchange.headers)
             await stream(exchange, sink, rules.give_up_after)
@@ -102,6 +104,9 @@ class Forwarding:
                 self._trace.upstream_ended(self._sent_at, self.exchange.status, self.exchange.server)
             if not observed:
                 self.exchange.abort()
+
+    def _note_leaving(self) -> None:
+        self.received_in_time = self.exchange.received if self.exchange.status else -1
 
     async def _hold_or_resend(self, outage_queue: OutageQueue, *, observed: bool) -> None:
         """Until a response has begun. With no record to protect it, only a harmless read is ever sent again."""
@@ -126,7 +131,7 @@ class Forwarding:
                 outage, seconds = upstream.outage, rules.reconnect_for
                 if not await outage_queue.wait(outage, client, self._trace, since=held_since, seconds=seconds):
                     raise ClientLeft
-            client.on_leave = None if observed else self.exchange.abort_if_sent
+            client.on_leave = self._note_leaving if observed else self.exchange.abort_if_sent
             self._sent_at = monotonic()
             if await upstream.send(self.exchange, rules.timeout) is not Delivery.NOT_SENT:
                 self._trace.attempts = 1 if self.exchange is first else 2

@@ -7,7 +7,7 @@ from functools import partial
 
 from gateway.aio.tasks import Tasks
 from gateway.config.schema import StoreSettings
-from gateway.store.contract import Store, StoreUnavailable, Vitals, observed
+from gateway.store.contract import Store, StoreUnavailable, Vitals, notes_of, observed
 from gateway.store.namespaces import NamespaceGuard
 from gateway.telemetry.exposition import Health
 from gateway.telemetry.log import event
@@ -33,7 +33,9 @@ async def _keep_sweeping(store: Store, settings: StoreSettings, health: Health) 
             health.counted, health.count_trouble = True, None
             health.recounted.set()
             if rounds % 12 == 11:  # nobody waits on these
-                await store.sweep(observed(settings.namespace))
+                rehearsals = observed(settings.namespace)
+                for namespace in (rehearsals, notes_of(settings.namespace), notes_of(rehearsals)):
+                    await store.sweep(namespace)
         except StoreUnavailable as error:
             # One failure is most often the start of an outage, which has its own line.
             health.counted, health.count_trouble = False, str(error) if health.store_up and not health.counted else None

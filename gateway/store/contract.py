@@ -27,6 +27,11 @@ def observed(namespace: str) -> str:
     return f"{namespace}~observe"
 
 
+def notes_of(namespace: str) -> str:
+    """Where engine/notes.py keeps its records."""
+    return f"{namespace}~notes"
+
+
 class StoreUnavailable(Exception):
     """The operation failed. Unless `maybe_applied` is false, it may have taken effect, or still may."""
 

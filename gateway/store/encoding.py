@@ -20,7 +20,18 @@ _KEY_ID, _SALT = 4, 16
 _NONCE = bytes(12)  # fixed, because each seal has a key of its own
 
 _decode_meta = msgspec.msgpack.Decoder(Meta).decode
-_decode_response = msgspec.msgpack.Decoder(tuple[int, bytes | Headers, bytes | None]).decode
+
+
+class _Written(msgspec.Struct, array_like=True, gc=False):
+    """A StoredResponse of any format."""
+
+    status: int
+    lines: bytes | Headers  # format 1 has pairs
+    body: bytes | None
+    delivered_to: bytes = b""
+
+
+_decode_response = msgspec.msgpack.Decoder(_Written).decode
 
 
 def decode_meta(data: bytes) -> Meta:
@@ -66,10 +77,9 @@ class Sealer:
                 data = cipher.decrypt(
                     _NONCE, memoryview(data)[_KEY_ID + _SALT :], _binding(record.ref, record.fingerprint)
                 )
-            status, lines, body = _decode_response(decompress(data) if flags & _COMPRESSED else data)
-            return StoredResponse(
-                status, lines if isinstance(lines, bytes) else to_lines(lines), body
-            )  # format 1 has pairs
+            found = _decode_response(decompress(data) if flags & _COMPRESSED else data)
+            lines = found.lines if isinstance(found.lines, bytes) else to_lines(found.lines)
+            return StoredResponse(found.status, lines, found.body, found.delivered_to)
         except (InvalidTag, msgspec.DecodeError, ZstdError):
             raise Unreadable("a stored response is damaged, or belongs to another record") from None
 

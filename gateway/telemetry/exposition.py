@@ -76,7 +76,14 @@ class Report(Collector):
             found = sum((one.findings for one in counts.observed.values()), Counter[str]())
             for reason, count in (expected | found).items():
                 observed.add_metric([route, reason], count)
-        yield from (requests, responses, observed)
+        tools = CounterMetricFamily(
+            "oncegate_tool_calls", "Calls of protected tools.", labels=["route", "tool", "outcome"]
+        )
+        for route, counts in metrics.routes.items():
+            for tool, outcomes in counts.tools.items():
+                for outcome, count in outcomes.items():
+                    tools.add_metric([route, tool, outcome], count)
+        yield from (requests, responses, observed, tools)
         for name, text in (
             ("held", "Requests that waited for the upstream to accept connections."),
             ("resent", "Requests that the gateway sent more than once."),

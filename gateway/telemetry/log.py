@@ -38,6 +38,7 @@ class _Access(msgspec.Struct, gc=False, kw_only=True, omit_defaults=True):
     upstream_ms: float
     store_ms: float
     waited_ms: float
+    tool: str = ""
     decision: str | None = None
     held_ms: float = 0.0
     attempts: int = 0
@@ -98,6 +99,7 @@ def _readable_line(trace: Trace, ended: str, trace_id: str | None) -> bytes:
         f"{ended[11:-1]} {trace.status or '---'} {trace.outcome:<9} {trace.method} {trace.shown_path} "
         f"{trace.seconds * 1000:.1f}ms route={trace.route}{key} id={trace.request_id}"
     )
+    line += f" tool={trace.tool}" if trace.tool else ""
     line += f" held={trace.held * 1000:.0f}ms" if trace.held else ""
     line += f" attempts={trace.attempts}" if trace.attempts > 1 else ""
     line += f" reason={trace.reason}" if trace.reason else ""
@@ -127,6 +129,7 @@ def _json_line(trace: Trace, ended: str, trace_id: str | None) -> bytes:
         upstream_ms=round(trace.upstream * 1e5) / 100,
         store_ms=round(trace.store * 1e5) / 100,
         waited_ms=round(trace.waited * 1e5) / 100,
+        tool=trace.tool,
         decision=trace.decision,
         trace_id=trace_id,
     )

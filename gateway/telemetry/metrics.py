@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.core.problems import KINDS
-from gateway.telemetry.observed import Observed
+from gateway.telemetry.observed import Observed, label_for
 from gateway.telemetry.trace import Trace
 
 OUTCOMES = (
-    "executed", "replayed", "released", "passed", "client_closed", "would_execute", "would_replay", "would_reject",
-    *KINDS,
+    "executed", "replayed", "released", "passed", "held_back", "client_closed",
+    "would_execute", "would_replay", "would_reject", *KINDS,
 )  # fmt: skip
 # The outcomes of requests that the gateway or the API has failed, and not their client.
 FAILURES = frozenset((
@@ -50,6 +50,7 @@ class RouteCounts:
     responses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(CLASSES, 0))
     detours: dict[str, int] = field(default_factory=lambda: dict.fromkeys(DETOURS, 0))
     failed: Counter[tuple[str, str]] = field(default_factory=Counter)  # each request once, by its outcome and its cause
+    tools: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # their outcomes
     observed: defaultdict[str, Observed] = field(default_factory=lambda: defaultdict(Observed))  # by Rules.version
     request: Histogram = field(default_factory=Histogram)
     upstream: Histogram = field(default_factory=Histogram)
@@ -118,6 +119,8 @@ class Metrics:
                 counts.detours[name] += taken
         if trace.outcome in FAILURES or trace.status >= 500 <= trace.upstream_status:
             counts.failed[trace.outcome, "5xx" if trace.upstream_status >= 500 else trace.outcome] += 1
+        if trace.tool:
+            counts.tools[label_for(trace.tool, counts.tools)][trace.outcome] += 1
         if trace.sighting:
             counts.observed[trace.sighting.rules].count(trace.sighting)
         overhead = seconds - trace.upstream - trace.waited
@@ -133,6 +136,8 @@ class Metrics:
             for name, count in theirs.detours.items():
                 ours.detours[name] += count
             ours.failed.update(theirs.failed)
+            for tool, outcomes in theirs.tools.items():
+                ours.tools[label_for(tool, ours.tools)].update(outcomes)
             for version, observed in theirs.observed.items():
                 ours.observed[version].add(observed)
             ours.request.add(theirs.request)

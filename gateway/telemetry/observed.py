@@ -1,6 +1,7 @@
 """What observe mode has found on one route, and the refusals that have advice. Metrics and reports count alike."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -19,6 +20,8 @@ FINDINGS = (
 # Clients choose the names of their fields.
 _MAX_DETAILS, _MAX_TEXT = 100, 4000
 _EXAMPLES = 3
+# Clients choose the names of tools too, where `tools` has a pattern.
+_MAX_TOOLS = 100
 
 
 class Sighting(msgspec.Struct, kw_only=True):
@@ -33,6 +36,7 @@ class Sighting(msgspec.Struct, kw_only=True):
     method: str = ""
     path: str = ""
     key: str | None = None
+    tool: str = ""
     client: str | None = None
     reason: str | None = None  # None under `mode: enforce`
     # As in a Diagnosis:
@@ -74,6 +78,7 @@ class Observed:
     release_on: tuple[str, ...] = ()
     untrusted_proxies: Counter[str] = field(default_factory=Counter)
     forwarding_dropped: int = 0
+    tools: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # their outcomes
     examples: defaultdict[str | Cause, list[Sighting]] = field(default_factory=lambda: defaultdict(list))  # the latest
 
     def count(self, seen: Sighting) -> None:
@@ -89,6 +94,9 @@ class Observed:
             _count(refusals.fields, seen.differs or [])
             _count(refusals.callers, seen.callers or [])
             _count(refusals.advice, [(seen.advice or "", seen.setting)])
+        if seen.tool and seen.outcome.startswith("would_"):
+            self.tools[label_for(seen.tool, self.tools)][seen.outcome] += 1
+            names += [f"tool {label_for(seen.tool, self.tools)}"] * (seen.outcome != "would_execute")
         if seen.untrusted_proxy:
             self.forwarding_dropped += 1
             _count(self.untrusted_proxies, [seen.untrusted_proxy])
@@ -108,6 +116,8 @@ class Observed:
         self.untrusted_proxies += other.untrusted_proxies
         self.forwarding_dropped += other.forwarding_dropped
         self.release_on = self.release_on or other.release_on
+        for tool, outcomes in other.tools.items():
+            self.tools[label_for(tool, self.tools)].update(outcomes)
         for name, examples in other.examples.items():
             self.examples[name] = sorted(self.examples[name] + examples, key=lambda seen: seen.time)[-_EXAMPLES:]
         for cause, theirs in other.refusals.items():
@@ -116,6 +126,10 @@ class Observed:
             ours.fields += theirs.fields
             ours.callers += theirs.callers
             ours.advice += theirs.advice
+
+
+def label_for(tool: str, known: Collection[str]) -> str:
+    return tool if tool in known or len(known) < _MAX_TOOLS else "(others)"
 
 
 def _count(counter: Counter[T], details: list[T]) -> None:

@@ -52,7 +52,8 @@ def _sighting(trace: Trace) -> Sighting:
     seen = Sighting(
         route=trace.route, outcome=trace.outcome, status=trace.status, rules=rules.version,
         time=timestamp(int((time.time() - time.monotonic() + trace.started + trace.seconds) * 1000)),
-        request_id=trace.request_id, method=trace.method, path=trace.shown_path, key=trace.key, reason=trace.reason,
+        request_id=trace.request_id, method=trace.method, path=trace.shown_path, key=trace.key, tool=trace.tool,
+        reason=trace.reason,
         first_status=trace.first_status, release_on=rules.release_on if trace.first_status >= 400 else (),
         untrusted_proxy=trace.untrusted_proxy.decode() or None,
     )  # fmt: skip

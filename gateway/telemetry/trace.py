@@ -26,6 +26,7 @@ class Trace(msgspec.Struct, gc=False):
     request: Request | None = None
     rules: Rules | None = None
     key: str | None = None
+    tool: str = ""  # if it calls a protected one
     outcome: str = "client_closed"  # until there is an answer
     status: int = 0
     decision: str | None = None  # why it was run, replayed or refused, in the words of core/decide.py

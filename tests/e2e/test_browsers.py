@@ -110,7 +110,8 @@ def test_a_page_on_another_origin_reads_every_error(launch, start, stack, tmp_pa
         reads("overloaded", "/pay")
     api.kill()
     gateway.idle(), reads("upstream_unreachable", "/pay")
-    assert set(KINDS) - seen == {"internal_error", "path_reserved"}  # a bug, and a path whose preflight is refused too
+    # A bug, a path whose preflight is refused too, and one that only a tool's result can hold.
+    assert set(KINDS) - seen == {"internal_error", "path_reserved", "repeated_at_once"}
 
 
 def test_only_a_request_that_needed_a_preflight_gets_cors_headers(launch, upstream):

@@ -51,6 +51,12 @@ def test_a_sighup_as_soon_as_the_port_opens_reloads(start, tmp_path):
     assert gateway.terminate() == 0
 
 
+def test_the_demo_for_agents_counts_its_orders(tmp_path):
+    demo = oncegate("demo", "agents", cwd=tmp_path)
+    assert (demo.returncode, demo.stderr, list(tmp_path.iterdir())) == (0, "", [])
+    assert re.findall(r"orders for a (\w+): (\d)", demo.stdout) == [("lamp", "3"), ("desk", "1"), ("desk", "2")]
+
+
 def test_the_demo_counts_its_charges_and_its_curl_lines_work(start, tmp_path):
     demo = start(
         Process([*ONCEGATE, "demo", "--listen", 0, "--admin-listen", 0], tmp_path / "log", environment(), tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -12,7 +13,7 @@ from tests.harness.processes import ROOT
 PROMPT = {"model": "mock", "max_tokens": 9, "messages": [{"role": "user", "content": "Tell a joke"}]}
 
 
-def complete(exchange, text, cut=False):
+def complete(exchange, text):
     """One answer that both SDKs can read."""
     if not json.loads(exchange.read()).get("stream"):
         return exchange.respond(200, json.dumps({"id": text}).encode(), [("Content-Type", "application/json")])
@@ -20,7 +21,14 @@ def complete(exchange, text, cut=False):
     event = f"event: message_start\ndata: {data}\n\n".encode()
     exchange.send(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
     exchange.send(b"%x\r\n%b\r\n" % (len(event), event))
-    return exchange.hang_up() if cut else exchange.send(b"0\r\n\r\n")
+    return exchange.send(b"0\r\n\r\n")
+
+
+def id_of(answer):
+    if hasattr(answer, "id"):
+        return answer.id
+    (event,) = answer
+    return event.id
 
 
 @pytest.fixture(params=["openai", "anthropic"])
@@ -32,33 +40,47 @@ def sdk(request, launch, upstream, stack, monkeypatch):
     upstream.handler = lambda exchange: complete(exchange, f"joke {upstream.count}")
     gateway = launch("--upstream", upstream.url, file=ROOT / "config/examples/sdk-without-key.yaml")
 
-    def sdk(api_key="sk-ann"):
-        if request.param == "openai":
-            client = stack.enter_context(openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=api_key))
-            return client.chat.completions.create
-        return stack.enter_context(anthropic.Anthropic(base_url=gateway.url, api_key=api_key)).messages.create
+    def sdk(api_key="sk-ann", on_request=id):
+        package = {"openai": openai, "anthropic": anthropic}[request.param]
+        options = {"api_key": api_key, "http_client": package.DefaultHttpxClient(event_hooks={"request": [on_request]})}
+        if package is openai:
+            return stack.enter_context(openai.OpenAI(base_url=f"{gateway.url}/v1", **options)).chat.completions.create
+        return stack.enter_context(anthropic.Anthropic(base_url=gateway.url, **options)).messages.create
 
     return sdk
 
 
-def test_a_retry_after_a_timeout_gets_the_first_completion(sdk, upstream):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_completion_that_times_out_is_billed_once(stream, sdk, upstream):
     upstream.handler = lambda exchange: upstream.gate.wait(30) and complete(exchange, f"joke {upstream.count}")
-    create = sdk()
-    with pytest.raises((openai.APITimeoutError, anthropic.APITimeoutError)):
-        create(**PROMPT, timeout=0.2)
-    upstream.gate.set()
-    assert (create(**PROMPT).id, upstream.count) == ("joke 1", 1)
+
+    def answer_the_last_retry(request):
+        if request.headers["X-Stainless-Retry-Count"] == "2":
+            upstream.gate.set()
+
+    answer = sdk(on_request=answer_the_last_retry)(**PROMPT, timeout=0.5, stream=stream)
+    assert (id_of(answer), upstream.count) == ("joke 1", 1)
     assert upstream.requests[0].header("Authorization") == "Bearer sk-ann"
-    with pytest.raises((openai.UnprocessableEntityError, anthropic.UnprocessableEntityError)):
-        sdk("sk-bob")(**PROMPT)
-    assert create(**PROMPT, extra_headers={"Idempotency-Key": "another"}).id == "joke 2"
 
 
-def test_a_prompt_whose_stream_was_cut_is_not_billed_again(sdk, upstream):
-    upstream.handler = lambda exchange: complete(exchange, f"joke {upstream.count}", cut=upstream.count == 1)
+@pytest.mark.parametrize("stream", [False, True])
+def test_equal_prompts_get_answers_of_their_own(stream, sdk, upstream):
+    one_app, another = sdk(), sdk("sk-bob")
+    assert [id_of(create(**PROMPT, stream=stream)) for create in (one_app, one_app, another)] == [
+        f"joke {number}" for number in (1, 2, 3)
+    ]
+    upstream.handler = lambda exchange: upstream.gate.wait(30) and complete(exchange, str(id(exchange)))
+    with ThreadPoolExecutor() as pool:
+        at_once = [pool.submit(create, **PROMPT, stream=stream) for create in (one_app, one_app, another)]
+        upstream.wait_for(6)
+        upstream.gate.set()
+        assert len({id_of(answer.result()) for answer in at_once}) == 3
+
+
+def test_a_prompt_whose_answer_was_cut_is_not_billed_again_by_a_retry(sdk, upstream):
+    upstream.handler = lambda exchange: exchange.read() and exchange.hang_up()
     create = sdk()
-    with pytest.raises(Exception, match=r"(?i)connection"), create(**PROMPT, stream=True) as stream:
-        list(stream)
-    with pytest.raises(Exception, match="may have reached"):
-        create(**PROMPT, stream=True)
+    for retries in ("0", "1"):
+        with pytest.raises(Exception, match=r"may have reached.*refused until"):
+            create(**PROMPT, extra_headers={"X-Stainless-Retry-Count": retries})
     assert upstream.count == 1

@@ -36,7 +36,7 @@ def shipped():
             if YAML(typ="safe").load(text).keys() & {"routes", "defaults"}:
                 yield pytest.param(text, {OBSERVED} if "mode: observe" in text else None, id=f"{page.name}-{number}")
     for preset in PRESETS:
-        key = "" if "key" in PRESETS[preset] else ", key: header:X-Event-Id"
+        key = {"webhook": ", key: header:X-Event-Id", "mcp": ", tools: [pay]"}.get(preset, "")
         yield pytest.param(f"routes: [{{path: /hook, preset: {preset}{key}}}]", None, id=f"preset-{preset}")
 
 
@@ -62,10 +62,13 @@ def harm_to(text, world, launch, tmp_path):
         if route.get("mode", "enforce") != "enforce":
             yield None, {OBSERVED: route["path"]}
             continue
+        harm = {}
         for client in clients_of(route, world):
             attack = Attack(gateway, client)
             assert attack.honest_retry(refreshed=False), client
-            yield route.get("preset"), attack.run()
+            harm |= attack.run()
+        # What `mcp` gives up, it gives up only with no `caller`.
+        yield None if route.get("preset") == "mcp" and "caller" in route else route.get("preset"), harm
 
 
 @pytest.mark.parametrize(("text", "declared"), list(shipped()))
@@ -97,6 +100,7 @@ def test_nothing_runs_twice_leaks_or_is_dropped_unless_it_says_so(text, declared
             "key: content\n    caller: header:X-Api-Key",
             MEANT,
         ),
+        ("sdk-without-key", "retry_count: header:X-Stainless-Retry-Count\n    keep_delivered: 0s", "", MEANT),
     ],
 )
 def test_it_finds_a_recipe_that_has_been_made_unsafe(recipe, before, after, harm, world, launch, tmp_path):

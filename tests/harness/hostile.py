@@ -9,6 +9,7 @@ import gzip
 import http.client
 import json
 import re
+import threading
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -16,8 +17,10 @@ from urllib.parse import urlencode
 
 import jwt
 
-from tests.harness.client import Answer
+from tests.harness.calls import call, tool_call
+from tests.harness.client import Answer, encode
 from tests.harness.issuer import Issuer
+from tests.harness.processes import wait_for
 from tests.harness.upstream import Upstream
 
 # What a recipe or a preset can say that it gives up. Each is one of the attacks below.
@@ -48,6 +51,12 @@ LOOKS_LIKE_A_FAILURE = [
     (200, b"{}", [_JSON, ("X-Dry-Run", "false")]),
     (200, json.dumps(_HALF_DONE).encode(), [_JSON]),
     (200, json.dumps([_NOT_KNOWN, {"data": {"pay": 1}}]).encode(), [_JSON]),
+]
+# MCP's servers give a 400 or a 404 only before a tool has run. A tool's own errors come under 200.
+_OF_A_TOOL = [
+    *(answer for answer in LOOKS_LIKE_A_FAILURE if answer[0] not in (400, 404)),
+    *({"error": {"code": code, "message": "failed"}} for code in (-32600, -32601, -32602, -32603)),
+    {"result": {"content": [{"type": "text", "text": "input_required"}], "isError": True}},
 ]
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n"
 CUTS = [
@@ -84,6 +93,8 @@ class World:
         stack.callback(self.api.stop)
         self.api.handler = self._serve
         self.runs, self.misbehaviour, self.whose, self._acted = 0, None, {}, set()
+        self.may_answer = threading.Event()
+        self.may_answer.set()
 
     def _serve(self, exchange):
         body = exchange.read()
@@ -95,11 +106,15 @@ class World:
         self.runs += 1
         self._acted.add(attempt := exchange.header("Oncegate-Attempt"))
         echo = [("Oncegate-Attempt", attempt)] if attempt else []
-        misbehaviour, self.misbehaviour = self.misbehaviour, None
+        misbehaviour, self.misbehaviour, result = self.misbehaviour, None, {"run": self.runs}
+        self.may_answer.wait(60)
         if isinstance(misbehaviour, bytes):
             exchange.send(misbehaviour)
             return exchange.hang_up()
-        status, body, headers = misbehaviour or (201, json.dumps({"run": self.runs}).encode(), [_JSON])
+        if b'"jsonrpc"' in body and not isinstance(misbehaviour, tuple):
+            response = {"jsonrpc": "2.0", "id": json.loads(body)["id"], **(misbehaviour or {"result": result})}
+            misbehaviour = 200, json.dumps(response).encode(), [_JSON]
+        status, body, headers = misbehaviour or (201, json.dumps(result).encode(), [_JSON])
         return exchange.respond(status, body, [*headers, *echo, ("Set-Cookie", f"last={self.runs}")])
 
     def _say_who(self, exchange):
@@ -136,6 +151,11 @@ class Client:
     claims: dict = field(default_factory=dict)
     more: dict = field(default_factory=dict)  # headers that it always sends
     is_sender: bool = False  # of webhooks: an id is an event, whatever else changes
+    protocol: str = "http"
+    tool: str = ""
+    means_repeats: bool = False  # it has no key, and sends an operation again only if it has had no answer
+    retry_count: str | None = None
+    _sent: Counter = field(default_factory=Counter)
     _tokens: dict = field(default_factory=dict)
 
     @property
@@ -157,9 +177,14 @@ class Client:
             self._tokens[source, holder] = self.world.credential(kind, user, self.claims)
         return "Bearer " * source.endswith("Authorization") + self._tokens[source, holder]
 
-    def send(self, gateway, operation, path=None):
+    def send(self, gateway, operation, path=None, hang_up=False):
         headers, body, query = dict(self.more), {"amount": operation.amount, "note": operation.note}, {}
         cookies, path = [], path or self.path
+        if self.protocol != "http":
+            body = tool_call(self.tool, **body) if self.tool else call("pay", body)
+        if self.retry_count:
+            headers[self.retry_count.partition(":")[2]] = self._sent[operation]
+            self._sent[operation] += hang_up
         for source, kind in self.credentials.items():
             place, _, name = source.partition(":")
             value = self._value(source, kind, operation.user)
@@ -178,9 +203,20 @@ class Client:
             headers["Content-Type"], body = "application/x-www-form-urlencoded", urlencode(body)
         headers |= {"Cookie": "; ".join(cookies)} if cookies else {}
         target = f"{path}?{urlencode(query)}" if query else path
+        if hang_up:
+            return self._hang_up_on(gateway, encode(self.method, target, headers, body))
         with contextlib.suppress(http.client.IncompleteRead, ConnectionError):
             return gateway.request(self.method, target, headers=headers, body=body)
         return Answer(0, [], b"")
+
+    def _hang_up_on(self, gateway, request):
+        world, before = self.world, self.world.runs
+        world.may_answer.clear()
+        with gateway.wire().send(request):
+            wait_for(lambda: world.runs > before)
+        gateway.request("GET", "/")  # by then the gateway has seen it
+        world.may_answer.set()
+        wait_for(lambda: not gateway.metric("in_flight"))
 
 
 def clients_of(route, world):
@@ -197,14 +233,33 @@ def clients_of(route, world):
     elif caller not in ("credentials", "none") and (not isinstance(caller, dict) or "fields" in caller):
         fields = as_list(caller["fields"] if isinstance(caller, dict) else caller)
         credentials = {name: "own" if LASTING.search(name) else "opaque" for name in fields}
-    if not (claims or preset):
+    is_sender = preset not in (None, "mcp")
+    if not (claims or is_sender):
         credentials["header:X-Tenant-Id"] = "tenant"
-    key = route.get("key") or (SENDERS[preset] if preset else "header:Idempotency-Key")
+    key = route.get("key") or (SENDERS[preset] if is_sender else "header:Idempotency-Key")
+    traits = {
+        "is_sender": is_sender,
+        "protocol": route.get("protocol", "http"),
+        "retry_count": route.get("retry_count"),
+    }
+    if preset == "mcp":
+        key, traits = {"first_of": [key, "content"]}, traits | {"protocol": "mcp", "tool": route["tools"][0]}
     path = re.sub(r"\{[\w-]+\}", "7", route["path"]).replace("**", "pay")
     method = as_list(route.get("methods", "POST"))[0]
     for choice in key["first_of"] if isinstance(key, dict) else [key]:
         if choice != "generated":  # it promises nothing about a client's own retries
-            yield Client(world, path, credentials, method, as_list(choice), claims, is_sender=bool(preset))
+            means_repeats = choice == "content" and (preset == "mcp" or "keep_delivered" in route)
+            yield Client(
+                world, path, credentials, method, as_list(choice), claims, means_repeats=means_repeats, **traits
+            )
+
+
+def _shows(answer, run):
+    return bool(re.search(rb'"run": ?%d\b' % run, answer.body))
+
+
+def _is_a_refusal(answer):
+    return answer.status >= 400 or bool(re.search(rb'"isError":true|"error":\{', answer.body))
 
 
 class Attack:
@@ -229,22 +284,23 @@ class Attack:
     def _another(self, name, operation, first):
         """Another operation under the same key. It may run or be refused, but not be answered with the first one's."""
         answer, runs = self._send(operation)
-        if first.body in answer.body or (not runs and answer.status < 400):
+        if _shows(answer, first) or not (runs or _is_a_refusal(answer)):
             self.harm[name] = f"it leaked, or was dropped with a success: {operation} got {answer}"
 
     def _begin(self, random, misbehaviour=None):
+        """The operation, and the number of its run."""
         operation = Operation(str(uuid.uuid4()) if random else f"order-{uuid.uuid4().int % 10**12}")
         self.world.misbehaviour = misbehaviour
-        first, runs = self._send(operation)
+        first, runs = self._send(operation, hang_up=self.client.means_repeats)
         assert runs == 1, f"the first request did not run: {first}"
-        return operation, first
+        return operation, self.world.runs
 
     def run(self):
         """By the name of each attack that did harm, one example."""
         for random in (True, False):
             self._as_other_people(random)
             self._as_the_same_person(random)
-        for answer in LOOKS_LIKE_A_FAILURE:
+        for answer in _OF_A_TOOL if self.client.tool else LOOKS_LIKE_A_FAILURE:
             operation, _ = self._begin(True, answer)
             self._again(FAILED, operation)
         for cut in CUTS:
@@ -257,7 +313,7 @@ class Attack:
         operation, first = self._begin(random)
         if self.client.is_sender:  # anyone may name an event, and learns nothing of it
             answer = self._again(SECOND_USER, replace(operation, user=User("bob")))
-            if first.body in answer.body:
+            if _shows(answer, first):
                 self.harm[SECOND_USER] = f"it leaked: {answer}"
             return
         self._another(SECOND_USER, replace(operation, user=User("bob")), first)
@@ -268,8 +324,11 @@ class Attack:
         client = self.client
         operation, first = self._begin(random)
         if not client.has_a_key:
-            self._another(MEANT, operation, first)
             self._another(CHANGED, replace(operation, amount=6), first)
+            if client.means_repeats:
+                self._again(FAILED, operation)  # now it has its answer
+            self._another(MEANT, operation, first)
+            operation, _ = self._begin(random)
         elif client.is_sender and "header:ce-id" not in client.key:
             self._again(CHANGED, replace(operation, amount=6))  # a redelivery's envelope may differ
         else:
@@ -288,5 +347,5 @@ class Attack:
             if refreshed:
                 self.client.refresh()
             answer, _ = self._send(operation)
-            outcomes[answer.replayed and answer.status == first.status and answer.body in (first.body, b"")] += 1
+            outcomes[answer.replayed and answer.status < 300 and (_shows(answer, first) or not answer.body)] += 1
         return not outcomes[False]

@@ -56,6 +56,17 @@ class NginxWithKeepalive(Nginx):
         return f"upstream api {{ server {api}; keepalive 8; }}", forward
 
 
+class Balancer(Nginx):
+    """In front of gateways, which take turns."""
+
+    def __init__(self, folder, gateways):
+        self._servers = "".join(f"server 127.0.0.1:{gateway.port} max_fails=0;" for gateway in gateways)
+        super().__init__(folder, gateways[0], "proxy_buffering off; proxy_set_header Host $http_host;")
+
+    def forwarding(self, api):
+        return f"upstream gateways {{ {self._servers} }}", "proxy_pass http://gateways; proxy_http_version 1.1;"
+
+
 class HAProxy(Proxy):
     def config(self, api, line, timeout):
         # It has no timeouts of its own. These are the ones in Debian's file.

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from gateway.core.http.request import Head, Peer, parse_request
 from gateway.core.identity import documents
+from gateway.core.identity.content import Content
 from gateway.core.identity.fingerprint import IdentityRule, identify
 from gateway.core.identity.keys import KeyRule, parse_source
 
@@ -25,7 +26,7 @@ def fingerprint(body, content_type="application/json", target=b"/"):
     headers = [(b"Host", b"a"), (b"Key", b"k"), (b"Content-Type", content_type.encode())]
     body = body.encode() if isinstance(body, str) else body
     request = parse_request(Head(method="POST", target=target, headers=headers), Peer(b"", b"http", False), "id")
-    return identify(RULE, request, body).fingerprint
+    return identify(RULE, request, Content(request, body)).fingerprint
 
 
 def respell(value, rng):

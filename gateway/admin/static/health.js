@@ -100,6 +100,7 @@ export function Routes({ status }) {
               ${counts(route.outcomes, "")}${counts(route.failed, "bad")}
               <small>${requests(route) ? `adds ${((route.overhead / requests(route)) * 1000).toFixed(2)} ms` : "no requests"}</small>
             </span>
+            ${Object.entries(route.tools).map(([tool, outcomes]) => html`<div class="whole counts"><code>${tool}</code> ${counts(outcomes, "")}</div>`)}
           </li>`)}
         ${status.routes.length > shown.length && html`<li class="hint">and ${many(status.routes.length - shown.length, "more route")}</li>`}
       </ul>

@@ -22,7 +22,7 @@ SAYING_NOT_ACTED = (
 def for_its_sender(request: Request, rules: Rules) -> tuple[str, str] | None:
     """Any client can send such a header, and a preset protects less. So it is never offered for the whole route."""
     preset = next((preset for name, preset in _SENDERS.items() if name in request.fields), None)
-    if not preset or rules.preset:
+    if not preset or rules.webhook:
         return None
     advice = "These look like webhooks. If a path of yours takes them and nothing else, put this first in `routes`"
     return advice, lines.LINES["preset"] % preset
@@ -50,6 +50,14 @@ def about_another_request(request: Request, first: Meta) -> Diagnosis:
             "If only a time or a nonce differs, name that in `fingerprint.ignore`"
         )
     return Diagnosis("key_reused", "their key had been used for a different request", advice)
+
+
+def about_a_guests_content() -> Diagnosis:
+    advice = (
+        "Anyone could send an equal request, so its result is shown to nobody. Have the clients sign in. Only if "
+        "every client that can reach the gateway may see every result, set the route's `caller` to `none`"
+    )
+    return Diagnosis("caller_changed", "their key was made from their content, and they had no credential", advice)
 
 
 def about_an_unclear_status(status: int) -> Diagnosis | None:

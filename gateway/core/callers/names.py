@@ -57,6 +57,7 @@ HARMLESS_HEADERS = {
         *retry-count *retry-attempt *retry-num *retry-reason *-retried *attempt-count x-attempt-number x-attempt x-retry
         x-server-timeout request-timeout x-request-timeout grpc-timeout connect-timeout-ms grpc-previous-rpc-attempts
     """,
+    "MCP, whose servers check these against the body": "mcp-protocol-version mcp-method mcp-name mcp-param-*",
     "queues that push": """
         x-cloudtasks-taskretrycount x-cloudtasks-taskexecutioncount x-cloudtasks-tasketa x-cloudtasks-taskretryreason
         x-cloudtasks-taskpreviousresponse x-aws-sqsd-receive-count aeg-delivery-count

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gateway.core.callers.names import Kind, is_lasting, kind_of_name, steers
+from gateway.core.callers.names import Kind, is_lasting, is_new_each_time, kind_of_name, steers
 from gateway.core.digest import digest
 from gateway.core.http.headers import TOKEN, cookies
 from gateway.core.http.request import Request
@@ -21,6 +21,7 @@ _PLACES = {letter: place for place, letter in LETTERS.items()}
 # A shorter cookie can be guessed, or be the same for many callers.
 LONG_ENOUGH = 16
 CLIENT_CERTIFICATE = b"x-forwarded-client-cert"
+_MCP_SESSION = b"hmcp-session-id"
 
 # What a script sends for a user who has not signed in.
 _NOBODY = re.compile(
@@ -150,6 +151,14 @@ class CallerRule:
                 fields[label] = fields.get(label, b"") + b"\n" + value
         return Caller(sorted(identity), fields, guest)
 
+    def telling_apart(self, request: Request) -> list[tuple[bytes, bytes]]:
+        """What the default rule compares, as far as a retry is sure to repeat it. The rest can only get it refused."""
+        fields = self.default_caller(request).fields
+        # A client that connects again has a new session, and the same token.
+        if _MCP_SESSION in fields and not self.default_caller(_without_session(request)).guest:
+            del fields[_MCP_SESSION]
+        return sorted(field for field in fields.items() if not _changes_by_itself(field[0]))
+
     def _hidden_cookies(self, lines: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
         """What some servers read as a further cookie inside a harmless one, as in `_ga=1, session=ann`."""
         for name, value in cookies(lines):
@@ -199,6 +208,17 @@ def _compared(place: str, names: tuple[bytes, ...], harmless: frozenset[FieldNam
 @lru_cache(maxsize=128)
 def _steering(place: str, names: tuple[bytes, ...], harmless: frozenset[FieldName]) -> list[bytes]:
     return [name for name in names if steers(place, name) and (place, name) not in harmless]
+
+
+def _without_session(request: Request) -> Request:
+    fields = {name: values for name, values in request.fields.items() if name != _MCP_SESSION[1:]}
+    return msgspec.structs.replace(request, fields=fields)
+
+
+@lru_cache(maxsize=1024)
+def _changes_by_itself(label: bytes) -> bool:
+    field = FieldName.of(label)
+    return is_new_each_time(field.name) and kind_of_name(*field) is not Kind.CREDENTIAL
 
 
 def _has_other_separators(line: bytes) -> bool:

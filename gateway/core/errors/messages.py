@@ -1,11 +1,17 @@
 """What the gateway tells a client: what happened, and what to do."""
 
+from datetime import UTC, datetime
+
 from gateway.core.problems import Diagnosis, Problem
 from gateway.core.rules import Rules
 
 _FOR_THE_OPERATOR = (
     "For the operator, `oncegate report` and this request's log line name what differs, and what to do about it."
 )
+
+
+def time_of(milliseconds: float) -> str:
+    return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def key_missing(rules: Rules) -> Problem:
@@ -24,6 +30,31 @@ def too_large(rules: Rules) -> Problem:
 def in_progress() -> Problem:
     return Problem(
         "request_in_progress", "A request with this key is still running. Retry with the same key to get its response."
+    )
+
+
+def repeated_at_once() -> Problem:
+    detail = "An equal request was made a moment ago, and is still running. Send this again once that has its answer."
+    return Problem("repeated_at_once", detail)
+
+
+def first_did_not_act() -> Problem:
+    return Problem("upstream_unreachable", "The request that this one waited for did not act. It is safe to retry.")
+
+
+def not_for_guests() -> Problem:
+    return Problem(
+        "caller_changed",
+        "An equal request has already been answered, and this one was not run. It has no credential, so it may be "
+        "someone else's, and is not shown that answer. Check whether it took effect.",
+    )
+
+
+def overlapped() -> Problem:
+    return Problem(
+        "caller_changed",
+        "Several equal requests ran at the same time, and it can't be told which of them this one retries. It was not "
+        "run, and is shown none of their answers. Send it as a new request if it should run again.",
     )
 
 
@@ -73,18 +104,25 @@ def pending() -> Problem:
     )
 
 
-def unknown(*, will_retry: bool, status: int = 0) -> Problem:
+def unknown(*, will_retry: bool, status: int = 0, held_until: float = 0) -> Problem:
     what = "The request may have reached the upstream, and no whole response came back."
     if status:
         what = f"The request was answered with status {status}, which doesn't tell whether it took effect."
     if will_retry:
         advice = "A retry with the same key will run it again."
+    elif held_until:
+        advice = (
+            f"Check with the API whether it took effect. An equal request is refused until {time_of(held_until)}, "
+            "and after that it would run again."
+        )
     else:
         advice = (
             "It will not be sent again. Don't resend it with a new key: check with the API whether it took effect, "
             "or give the key to the operator, who can settle it."
         )
-    return Problem("outcome_unknown", f"{what} {advice}", will_retry, status or None)
+    problem = Problem("outcome_unknown", f"{what} {advice}", will_retry, status or None)
+    problem.held_until = 0 if will_retry else held_until
+    return problem
 
 
 def too_slow() -> Problem:

@@ -63,10 +63,15 @@ _PAGE = """<!doctype html>
 """
 
 
-def render(problem: Problem, head: Head, *, request_id: str, rules: Rules | None) -> tuple[int, Headers, bytes]:
+def render(
+    problem: Problem, head: Head, *, request_id: str, rules: Rules | None, in_protocol: bytes | None = None
+) -> tuple[int, Headers, bytes]:
+    """`in_protocol` is the answer as a call's own protocol has it."""
     kind, template = KINDS[problem.code], rules.errors.get(problem.code, _AS_IT_IS) if rules else _AS_IT_IS
     # SNS, for one, drops an event that gets a 4xx.
-    status = template.status or (503 if rules and rules.preset and problem.retry and kind.status < 500 else kind.status)
+    status = template.status or (
+        503 if rules and rules.webhook and problem.retry and kind.status < 500 else kind.status
+    )
     code = template.code or problem.code
     values = Values(
         head.headers,
@@ -79,7 +84,9 @@ def render(problem: Problem, head: Head, *, request_id: str, rules: Rules | None
     )
     media_type = _media_type(b",".join(values_of(head.headers, b"accept")).lower())
     own = [(name.encode(), value) for name, text in template.headers if (value := values.in_header(text))]
-    if media_type == _HTML and problem.to_sign_in:
+    if in_protocol:
+        status, media_type, body = 200, _JSON, in_protocol
+    elif media_type == _HTML and problem.to_sign_in:
         status, own, body = 303, problem.to_sign_in, b""
     elif media_type == _HTML and template.page is not None:
         own, body = without(own, {b"content-type"}), values.in_page(template.page).encode()

@@ -56,6 +56,12 @@ class Content:
             self._parsed = documents.parse(self.body)
         return self._parsed
 
+    def message(self) -> Any:
+        """The value of `json`, sooner. A number in it may be of any type that is encoded as it was written."""
+        if self._parsed is None and (value := documents.parse_quickly(self.body)) is not None:
+            self._parsed = value, False
+        return self.json()[0]
+
     def form_values(self, name: bytes) -> list[bytes]:
         if self.media_type == _URLENCODED:
             return forms.urlencoded_values(self.body, name)

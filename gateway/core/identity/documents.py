@@ -24,6 +24,7 @@ _NUMBER = re.compile(rb"(-?)([0-9]++)(?:\.([0-9]++))?(?:[eE]([-+]?)0*+([0-9]{0,1
 _SPELT_OUT = 20  # zeros
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _quick_decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+_encode_in_order = msgspec.json.Encoder().encode
 _MINUS_ZERO = re.compile(rb"-0[\s,\]}]|-0$")  # the one integer that is not written as it is read
 
 
@@ -125,6 +126,19 @@ def quick_canonical(body: Body) -> bytes | None:
     return encoded if encoded.count(b":") == body.count(b":") and not _MINUS_ZERO.search(body) else None
 
 
+def parse_quickly(body: Body) -> Any:
+    """Like `parse`, but integers are ints. None unless it is sure that the body is JSON and repeats no member."""
+    if not isinstance(body, bytes) or len(body) > MAX_VALUES or body.count(b"{") + body.count(b"[") > MAX_DEPTH:
+        return None
+    try:
+        value = _quick_decode(body)
+        # Every colon comes through, unless a repeated member was dropped. An escaped one could make up for that.
+        sure = _encode_in_order(value).count(b":") == body.count(b":") and b"\\u003" not in body
+    except ValueError:
+        return None
+    return value if sure and not _MINUS_ZERO.search(body) else None
+
+
 def canonical(value: Any, ignore: Iterable[Pointer], *, by_value: bool = False) -> bytes:
     """Encodes `value` one way, after removing the ignored members from it. `by_value` is for its numbers.
 
@@ -159,6 +173,8 @@ def _with_plain_numbers(value: Any) -> Any:
         return {name: _with_plain_numbers(member) for name, member in value.items()}
     if isinstance(value, list):
         return [_with_plain_numbers(item) for item in value]
+    if type(value) is int:
+        return msgspec.Raw(_plain_number(b"%d" % value))
     return msgspec.Raw(_plain_number(bytes(value))) if isinstance(value, msgspec.Raw) else value
 
 

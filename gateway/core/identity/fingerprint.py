@@ -10,13 +10,14 @@ from hashlib import sha256
 import msgspec
 
 from gateway.core.callers.matching import CallerMatch
-from gateway.core.callers.rule import FieldName
+from gateway.core.callers.rule import CallerRule, FieldName
+from gateway.core.calls import Call, Protocol
 from gateway.core.digest import digest
 from gateway.core.http.request import Request, site, split_path, without_parameters
 from gateway.core.http.selectors import media_parameters, selectors
-from gateway.core.identity import forms
+from gateway.core.identity import documents, forms
 from gateway.core.identity.content import Content, Ignored, is_zipped, unzip
-from gateway.core.identity.documents import Body, TooComplex
+from gateway.core.identity.documents import TooComplex
 from gateway.core.identity.events import data_digest
 from gateway.core.identity.keys import MAX_LENGTH, SHORTENED_TO, KeyRule, Source, first_value, is_random
 from gateway.core.identity.labels import Labels, filled
@@ -37,6 +38,10 @@ class IdentityRule:
     compares_content: bool = True  # False under `fingerprint: none`
     ignore: Ignored = Ignored()  # noqa: RUF009
     include: tuple[FieldName, ...] = ()
+    protocol: Protocol | None = None
+    # Where no `caller` is stated, the default rule. What it compares is then part of a key that is made from content.
+    default_caller: CallerRule | None = None
+    retry_count: bytes = b""  # a header in which 0 says that a request is no retry
     max_unzipped: int = 0
     labels: Labels | None = None
     lookup: str | None = None  # a URL with placeholders
@@ -73,7 +78,9 @@ class Identity(msgspec.Struct, gc=False):
     # make a request differ from itself.
     qualifiers: dict[bytes, bytes] = {}
     from_content: bool = False
+    first_try: bool = False  # its key is made from its content, and it says that it is no retry
     generated: bool = False
+    call: Call | None = None
     labels: dict[str, str] = {}
     lookup: str | None = None  # the URL, if the request has all its values
     lookup_values: list[str | None] = []
@@ -97,15 +104,20 @@ class Comparison(msgspec.Struct, frozen=True, gc=False):
 
 
 def identify(
-    rule: IdentityRule, request: Request, body: Body, *, key_parts: list[str] | None = None
+    rule: IdentityRule,
+    request: Request,
+    content: Content,
+    *,
+    key_parts: list[str] | None = None,
+    call: Call | None = None,
 ) -> Identity | None:
     """None if the request has no key. `key_parts` is given where the head alone has them."""
-    content = Content(request, body)
     parts = key_parts or rule.key.find(request, content)
     if parts is None:
         return _generated(rule, request, content) if rule.key.generates else None
-    identity = _with_key(parts, rule, request, content)
-    key = rule.key
+    if call:
+        return _of_a_call(parts, rule, request, content, call)
+    identity, key, body = _with_key(parts, rule, request, content), rule.key, content.body
     if len(identity.key) > SHORTENED_TO:  # a preset shortens it, and any other rule takes it in full
         key = replace(key, lenient=not key.lenient, max_length=sys.maxsize if key.lenient else MAX_LENGTH)
     elif "path" in key.kinds:  # up to format 3, it kept its segment's ;parameters
@@ -120,14 +132,10 @@ def identify(
 def _with_key(parts: list[str], rule: IdentityRule, request: Request, content: Content) -> Identity:
     identity = Identity(":".join(parts), parts, b"", from_content="" in parts)
     if rule.labels:  # before the comparison drops ignored members
-        identity.labels, values = rule.labels.read(request, content, None if identity.from_content else identity.key)
-        identity.lookup_values = values
-        if rule.lookup and (request.method == "POST" or rule.looks_up_changes):
-            identity.lookup = filled(rule.lookup, values)
+        _read_labels(identity, rule, request, content)
     subscription = first_value(rule.subscription, request, content) if rule.subscription else None  # likewise
     if identity.from_content:
-        identity.parts = [part or _content_key(rule, request, content) for part in parts]
-        identity.key = ":".join(identity.parts)
+        _put_content_in_key(identity, _content_key(rule, request, content), rule, request)
     endpoint = _endpoint_digest(request.method, request.host, request.path)
     identity.fingerprint = endpoint + _request_digest(rule, request, content)
     if rule.leeway:
@@ -135,6 +143,51 @@ def _with_key(parts: list[str], rule: IdentityRule, request: Request, content: C
     if rule.per_url or rule.key.joins_parts:
         identity.qualifiers = _qualifiers(rule, request, content, identity.parts, subscription)
     return identity
+
+
+def _of_a_call(parts: list[str], rule: IdentityRule, request: Request, content: Content, call: Call) -> Identity:
+    """Its protocol says what is compared of its body."""
+    assert rule.protocol
+    identity = Identity(":".join(parts), parts, b"", from_content="" in parts, call=call)
+    if rule.labels:
+        _read_labels(identity, rule, request, content)
+    documents.remove(message := content.json()[0], rule.ignore.json)
+    compared = rule.protocol.compared(message)
+    try:
+        whole = in_key = documents.canonical(compared.in_fingerprint, (), by_value=rule.ignore.spelling)
+        if identity.from_content and (compared.in_key is not compared.in_fingerprint or rule.ignore.spelling):
+            in_key = documents.canonical(compared.in_key, ())
+    except ValueError:
+        raise Problem("bad_request", "The call repeats a member, or is not valid Unicode. Nothing was run.") from None
+    query = query_digest(request, rule.ignore) if request.query else b""
+    endpoint = _endpoint_digest(request.method, request.host, request.path)
+    if identity.from_content:
+        _put_content_in_key(identity, digest(endpoint, request.path, query, in_key).hex(), rule, request)
+    elif rule.key.needs_body or rule.key.joins_parts:  # order 7 may be given to two tools
+        identity.qualifiers = {b"call": digest(call.tool if "json" in rule.key.kinds else "", parts)[:8]}
+    included = [(field, field.values(request)) for field in rule.include]
+    repeated = (included, query, whole) if rule.compares_content else ()
+    identity.fingerprint = endpoint + digest("call", selectors(request), request.path, repeated)[ENDPOINT_SIZE:]
+    if call.tool:
+        identity.labels = {"tool": call.tool, **identity.labels}
+    return identity
+
+
+def _read_labels(identity: Identity, rule: IdentityRule, request: Request, content: Content) -> None:
+    assert rule.labels
+    identity.labels, values = rule.labels.read(request, content, None if identity.from_content else identity.key)
+    identity.lookup_values = values
+    if rule.lookup and (request.method == "POST" or rule.looks_up_changes):
+        identity.lookup = filled(rule.lookup, values)
+
+
+def _put_content_in_key(identity: Identity, text: str, rule: IdentityRule, request: Request) -> None:
+    if rule.default_caller:
+        text = digest(text, rule.default_caller.telling_apart(request)).hex()
+    identity.parts = [part or text for part in identity.parts]
+    identity.key = ":".join(identity.parts)
+    if rule.retry_count:
+        identity.first_try = [value.strip() for value in request.fields.get(rule.retry_count, ())] == [b"0"]
 
 
 def _generated(rule: IdentityRule, request: Request, content: Content) -> Identity:
@@ -173,7 +226,7 @@ def _qualifiers(
     if rule.subscription:
         found.append((("subscription", rule.subscription), subscription))
     if rule.per_event_data:
-        plain = _unzipped(rule, request, content)
+        plain = unzipped(rule, request, content)
         found.append((("data", ascii(sorted(rule.ignore.json))), data_digest(request, plain, rule.ignore)))
     return {digest(how)[:4]: digest(value)[:8] for how, value in found}
 
@@ -184,12 +237,12 @@ def _qualifiers(
 def comparable(rule: IdentityRule, request: Request, content: Content) -> object:
     """Equal for requests that differ only in how they are written."""
     if b"content-encoding" in request.fields:
-        content = _unzipped(rule, request, content)
+        content = unzipped(rule, request, content)
     query = query_digest(request, rule.ignore) if request.query or rule.ignore.query else b""
     return request.method, site(request.host), request.path, query, content.media_type, content.compared(rule.ignore)
 
 
-def _unzipped(rule: IdentityRule, request: Request, content: Content) -> Content:
+def unzipped(rule: IdentityRule, request: Request, content: Content) -> Content:
     plain = unzip(content.body, rule.max_unzipped) if is_zipped(request) else None
     return content if plain is None else Content(request, plain)
 

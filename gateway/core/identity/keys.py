@@ -250,6 +250,8 @@ def _from_json(source: Source, content: Content) -> bytes | None:
         raise _invalid(source, "has two different values")
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
+    if type(value) is int:
+        return b"%d" % value
     if isinstance(value, msgspec.Raw) and _INTEGER.fullmatch(bytes(value)):
         return bytes(value)
     raise _invalid(source, "must be a string or an integer")
