@@ -36,7 +36,7 @@ from gateway.core.http.request import Head, Request
 from gateway.core.identity.fingerprint import Identity
 from gateway.core.life import State
 from gateway.core.problems import KINDS, Problem
-from gateway.core.records import FORMAT, DecodedRecord, Record, Ref, StoredResponse
+from gateway.core.records import FORMAT, DecodedRecord, Receiver, Record, Ref, StoredResponse
 from gateway.core.repeats import Note, overlap_of
 from gateway.core.routing.matching import Matcher
 from gateway.core.rules import Rules
@@ -162,8 +162,10 @@ def _decisions(rules: Rules, request: Request, identity: Identity) -> Iterator[t
     caller = Caller(None, {}) if rules.caller.kind in _UNCHECKED else rules.caller.identify(request)
     facts = facts_of(request, rules, identity, caller)
     listener = facts.meta.listener
-    situations = {when: (state, b"") for when, state in _SITUATIONS.items()}
-    situations |= {"If its result was delivered": (State.COMPLETED, listener)} if listener else {}
+    situations: dict[str, tuple[State | None, Receiver | None]] = {
+        when: (state, None) for when, state in _SITUATIONS.items()
+    }
+    situations |= {"If its result was delivered": (State.COMPLETED, Receiver(listener, 0))} if listener else {}
     for when, (state, delivered_to) in situations.items():
         search = facts.search
         record = Record(

@@ -68,6 +68,7 @@ class Call(ABC):
     tool = ""
     ids: tuple[bytes, ...] = ()  # as JSON
     listener = b""  # names the call among its client's, as a cancellation does
+    has_a_new_id = False  # its protocol lets no earlier call have had that listener
     cancels: Cancellation | None = None
     problem: Problem | None = None  # why it can't be passed on
     # Its clients give up without a word. So only a result that is ready this many seconds after the call is delivered.

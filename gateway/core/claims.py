@@ -27,6 +27,7 @@ def claim_for(facts: Facts, run: Decision, records: Sequence[DecodedRecord], *, 
         unknown_ttl=int(facts.unknown_ttl * 1000),
         meta=encode(facts.meta),
         searches=facts.searches,
+        needs_age=bool(facts.meta.listener),
     )
     return _beside(records, claim, facts.meta, run) if records else claim
 

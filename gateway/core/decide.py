@@ -82,6 +82,7 @@ class Decision(msgspec.Struct, frozen=True, gc=False):
     history: Sequence[DecodedRecord] = ()  # under RUN, the released records that the new one carries on from
     overlaps: bool = False  # under RUN, it ends a result that a retry may still come for
     note: bytes = b""  # the name of the one to read or to write
+    note_since: int = 0  # as in a Receiver
 
 
 # A request begins with this as a guess, unless one of the reasons in `_run` may hold. The store grants its claim only
@@ -235,9 +236,10 @@ def _unless_a_retry(
     # A result is delivered if its client was there when it was ready, and has not said since that it had given up.
     if record.state is State.COMPLETED and found.response is None:
         return Decision(Step.LOAD, "the key has a response", found)
-    if (receiver := found.response.delivered_to if found.response else b"") and receiver not in notes:
-        return Decision(Step.READ_NOTE, "the result of an equal request may have been delivered", found, note=receiver)
-    delivered = bool(receiver) and not notes[receiver]
+    if (receiver := found.response.delivered_to if found.response else None) and receiver.listener not in notes:
+        reason = "the result of an equal request may have been delivered"
+        return Decision(Step.READ_NOTE, reason, found, note=receiver.listener, note_since=receiver.since)
+    delivered = receiver is not None and not notes[receiver.listener]
     if identity.first_try:
         run = Decision(Step.RUN, "it is a first try", history=[*history, found], overlaps=not delivered)
         return _run(progress, records, run)
@@ -245,6 +247,8 @@ def _unless_a_retry(
     # One that has waited for it is a duplicate. But where retries say so, it is another's, whose own try has failed.
     is_over = (not keep or record.age >= keep) and (not progress.has_waited or facts.rules.identity.retry_count)
     if delivered and is_over:
+        if progress.client_left:  # it may be an old retry, which a later one has overtaken
+            return Decision(Step.STOP, "the result of an equal request has been delivered, and its own client has left")
         reason = "the result of an equal request has been delivered, so this one is meant"
         return _run(progress, records, Decision(Step.RUN, reason, history=[*history, found]))
     if facts.rules.identity.retry_count and record.state is State.COMPLETED:

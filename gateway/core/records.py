@@ -1,6 +1,7 @@
 """What a record holds, and what the engine hands to a store. Times are in milliseconds."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -109,11 +110,18 @@ class Meta(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     call_ids: tuple[bytes, ...] = ()  # of a batch
 
 
+class Receiver(NamedTuple):
+    """The client that was there when a result was ready."""
+
+    listener: bytes
+    since: int  # notes about it count from this many milliseconds after the record was created
+
+
 class StoredResponse(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
     status: int
     lines: bytes  # its headers
     body: bytes | None  # None if it was too large to keep, or has been erased
-    delivered_to: bytes = b""  # the listener that was there when it was ready
+    delivered_to: Receiver | None = None
 
     @property
     def headers(self) -> Headers:
@@ -170,6 +178,7 @@ class Claim(msgspec.Struct, frozen=True, gc=False, kw_only=True):
     replaces: Sequence[Record] = ()  # those of them that go
     takes_over: Record | None = None  # the unknown one among these, whose status and time of creation it keeps
     release_update: Update = REMOVE  # how to release it, so that the history which it has taken on stays
+    needs_age: bool = False  # otherwise a completed record in its way may come without one
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -5,9 +5,6 @@ from enum import IntEnum
 from gateway.core.digest import digest
 from gateway.core.records import Record
 
-# A note may be written this many milliseconds before its call has claimed its key.
-_EARLY = 5000
-
 
 class Note(IntEnum):
     NONE = 0
@@ -17,8 +14,8 @@ class Note(IntEnum):
 
 
 def note_in(found: Record | None, since: float) -> Note:
-    """Of a note's record, for a request that claimed its key at `since`. An older one is about an earlier call."""
-    if not found or found.created < since - _EARLY:
+    """Of a note's record. One from before `since`, by the store's clock, is about an earlier call with the same id."""
+    if not found or found.created < since:
         return Note.NONE
     return Note(found.status or Note.GAVE_UP)  # it has no status until it is fully written
 

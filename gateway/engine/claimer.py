@@ -34,8 +34,7 @@ class Claimer:
     def must_read_first(self, keyed: KeyedRequest) -> bool:
         """Nearly always the first claim does the reading. But a request that can't run may still get a replay."""
         may_not_run = keyed.upstream.outage.since or self._is_backed_up or self._storage.is_nearly_full
-        # A refused claim may not say how old a response is.
-        return bool(may_not_run or keyed.format_1_key or keyed.facts.identity.alias or keyed.facts.rules.keep_delivered)
+        return bool(may_not_run or keyed.format_1_key or keyed.facts.identity.alias)
 
     async def read_first(self, keyed: KeyedRequest) -> None:
         """If the request's record is filed under another text of its key, it goes on with that one."""

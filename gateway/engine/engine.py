@@ -146,10 +146,11 @@ class Engine:
     async def _read_note(self, keyed: KeyedRequest, decision: Decision) -> None:
         assert decision.record
         record = decision.record.record
-        note = note_in(await self.notes.read(keyed.namespace, decision.note), record.created)
+        since = record.created + decision.note_since
+        note = note_in(await self.notes.read(keyed.namespace, decision.note), since)
         if not note and record.state is State.IN_FLIGHT:  # a retry can overtake its client's cancellation
             await asyncio.sleep(_OVERTAKES_BY)
-            note = note_in(await self.notes.read(keyed.namespace, decision.note), record.created)
+            note = note_in(await self.notes.read(keyed.namespace, decision.note), since)
         keyed.progress.notes[decision.note] = note
 
     async def _answer_if_clear(self, keyed: KeyedRequest, attempt: Attempt) -> bool:

@@ -11,11 +11,14 @@ from gateway.aio.spool import Spool
 from gateway.core.decide import Decision, Progress, decide
 from gateway.core.facts import Facts
 from gateway.core.identity.older.formats import OlderFacts
-from gateway.core.records import DecodedRecord, Ref, StoredResponse
+from gateway.core.records import DecodedRecord, Receiver, Ref, StoredResponse
 from gateway.engine.settling.asking import Fences
 from gateway.engine.sink import ResponseSink
 from gateway.http.client.upstream import Upstream
 from gateway.telemetry.trace import Trace
+
+# A cancellation can reach one gateway this many seconds before its call has been read by another, which was stalled.
+_OVERTAKEN_BY = 60
 
 
 @dataclass(eq=False)
@@ -57,6 +60,13 @@ class KeyedRequest(msgspec.Struct, gc=False, kw_only=True):
         call = self.facts.identity.call
         in_time = not call or monotonic() - self.trace.started <= call.patience
         return status < 500 and in_time and not self.sink.client.gone
+
+    def as_receiver(self, at: float, record_age: float) -> Receiver:
+        """For a record that was `record_age` milliseconds old `at` that time of our own clock."""
+        call, listener = self.facts.identity.call, self.facts.meta.listener
+        is_new = call and call.has_a_new_id and all(one.meta.listener != listener for one in self.records)
+        listening_for = at - self.trace.started + (_OVERTAKEN_BY if is_new else 0)
+        return Receiver(listener, int(record_age - listening_for * 1000))
 
     def decide(self) -> Decision:
         self.progress.can_run = not self.sink.is_between_events

@@ -18,7 +18,7 @@ from gateway.aio.spool import Spool
 from gateway.aio.tasks import Tasks, wake
 from gateway.core.errors import messages
 from gateway.core.life import Change, Outcome, change_for
-from gateway.core.records import REMOVE, Claim, Ref, StoredResponse, Update
+from gateway.core.records import REMOVE, Claim, Receiver, Ref, StoredResponse, Update
 from gateway.core.rules import Rules
 from gateway.engine.metered_store import MeteredStore
 from gateway.store.contract import StoreUnavailable, Unreadable
@@ -43,7 +43,7 @@ class Recording(msgspec.Struct, gc=False):
     status: int
     lines: bytes  # its headers
     body: Spool | None  # None if it could not be kept
-    delivered_to: bytes = b""
+    delivered_to: Receiver | None = None
 
 
 class Lease(msgspec.Struct, eq=False):
@@ -186,10 +186,10 @@ class Leases:
         self._on_finished(lease.claim.ref)
 
     def _completion(self, lease: Lease, recording: Recording) -> Write:
-        status, lines, body, listener = recording.status, recording.lines, recording.body, recording.delivered_to
+        status, lines, body, receiver = recording.status, recording.lines, recording.body, recording.delivered_to
         if body is None or body.file is None:
             return partial(
-                self._complete, lease, StoredResponse(status, lines, bytes(body.data) if body else None, listener)
+                self._complete, lease, StoredResponse(status, lines, bytes(body.data) if body else None, receiver)
             )
         storage = self._storage
         give_up = monotonic() + lease.rules.give_up_after
@@ -202,12 +202,12 @@ class Leases:
                 raise StoreUnavailable("the store is failing")  # don't queue with a client waiting
             try:
                 async with storage.large:
-                    return await self._complete(lease, StoredResponse(status, lines, await body.read(), listener))
+                    return await self._complete(lease, StoredResponse(status, lines, await body.read(), receiver))
             except Unreadable:
                 raise
             except (StoreUnavailable, OSError) as error:
                 if give_up < monotonic() and lease.holds():  # the store takes renewals, but never this
-                    return await self._complete(lease, StoredResponse(status, b"", None, listener))
+                    return await self._complete(lease, StoredResponse(status, b"", None, receiver))
                 raise StoreUnavailable(str(error)) from None
 
         return write_large

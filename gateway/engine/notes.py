@@ -32,23 +32,23 @@ class Notes:
     async def read(self, namespace: str, name: bytes) -> Record | None:
         return next(iter(await self._storage.run("peek", self._storage.store.read(*_place(namespace, name)))), None)
 
-    def write_later(self, namespace: str, name: bytes, note: Note, seconds: float) -> asyncio.Task[None]:
+    def write_later(self, namespace: str, name: bytes, note: Note, seconds: float) -> asyncio.Task[bool]:
         """It is kept for `seconds`, and tried for as long."""
         return self._tasks.spawn(self._keep_trying(namespace, name, note, seconds))
 
     async def write(self, namespace: str, name: bytes, note: Note, seconds: float) -> bool:
         """Whether the store has it within a second. If not, it is still tried."""
         written, _ = await asyncio.wait([self.write_later(namespace, name, note, seconds)], timeout=_AWAITED)
-        return bool(written)
+        return any(not task.cancelled() and not task.exception() and task.result() for task in written)
 
-    async def _keep_trying(self, namespace: str, name: bytes, note: Note, seconds: float) -> None:
+    async def _keep_trying(self, namespace: str, name: bytes, note: Note, seconds: float) -> bool:
         give_up = monotonic() + (seconds if len(self._tasks) <= _MAX_PENDING else 0)
         while True:
             with contextlib.suppress(StoreUnavailable):
                 if await self._storage.run("complete", self._write(namespace, name, note, int(seconds * 1000))):
-                    return
+                    return True
             if monotonic() > give_up:
-                return
+                return False
             await asyncio.sleep(_RETRY_EVERY)
 
     async def _write(self, namespace: str, name: bytes, note: Note, ttl: int) -> bool:

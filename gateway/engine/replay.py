@@ -73,12 +73,11 @@ class Replays:
         """Stores that it is delivered, before it goes out, since its client may repeat the request at once."""
         facts, record = keyed.facts, stored.record
         # One that has waited may have been overtaken by another, and is told of the same result.
-        delivered = bool(response.delivered_to) and not keyed.progress.notes.get(response.delivered_to)
+        delivered = bool(response.delivered_to and not keyed.progress.notes.get(response.delivered_to.listener))
         if facts.meta.listener and not delivered and keyed.would_take(response.status):
             delivered, storage = True, self._storage
-            payload = storage.sealer.seal(
-                replace(response, delivered_to=facts.meta.listener), record.ref, record.fingerprint
-            )
+            receiver = keyed.as_receiver(monotonic(), record.since + record.age - record.created)
+            payload = storage.sealer.seal(replace(response, delivered_to=receiver), record.ref, record.fingerprint)
             update = Update(Change.COMPLETE, response.status, payload, stored.meta.ttl)
             with contextlib.suppress(StoreUnavailable):  # at worst, the next equal request gets it once more
                 await storage.run("complete", storage.store.overrule(record, update), keyed.trace)

@@ -61,11 +61,12 @@ class WatchedAttempt(Attempt):
 
     async def _watch(self, listener: bytes) -> None:
         """A client that has cancelled its call may well stay connected."""
-        note, seen = Note.NONE, None
+        note = Note.NONE
         while not note:
             with contextlib.suppress(StoreUnavailable):
                 seen = await self._notes.read(self._keyed.namespace, listener)
-                note = note_in(seen, seen.created + seen.age - (monotonic() - self._started) * 1000 if seen else 0)
+                arrived = seen.since + seen.age - (monotonic() - self._trace.started) * 1000 if seen else 0
+                note = note_in(seen, arrived)
             await asyncio.sleep(_STOPS_WITHIN if note is Note.STOPPED else _LOOK_EVERY)
         if note is Note.STOPPED:
             self._exchange.abort("its client has cancelled it, and no response has followed")
@@ -98,12 +99,12 @@ class WatchedAttempt(Attempt):
 
     def _to_store(self, body: Spool | None) -> Recording:
         recording = super()._to_store(body)
-        recording.delivered_to = self._listener if self._is_delivered else b""
+        recording.delivered_to = self._keyed.as_receiver(self._started, 0) if self._is_delivered else None
         return recording
 
     @property
     def _is_delivered(self) -> bool:
-        return not self._sent_504 and self._keyed.would_take(self._exchange.status)
+        return bool(self._listener) and not self._sent_504 and self._keyed.would_take(self._exchange.status)
 
     # Answering
 

@@ -148,7 +148,7 @@ class _ObservedAttempt(WatchedAttempt):
         call, observation, exchange = self._call, self._observation, self._exchange
         in_time = not call or observation.answered_at - self._trace.started <= call.patience
         was_there = observation.forwarding.received_in_time >= exchange.received
-        return in_time and was_there and not observation.failed and exchange.status < 500
+        return bool(self._listener) and in_time and was_there and not observation.failed and exchange.status < 500
 
     def _note_leaving(self) -> None:
         """Its own client is nobody."""

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from zstandard import ZstdError
 
 from gateway.core.http.headers import Headers, to_lines
-from gateway.core.records import Meta, Record, Ref, StoredResponse, encode
+from gateway.core.records import Meta, Receiver, Record, Ref, StoredResponse, encode
 from gateway.store.compression import compressed, decompress
 from gateway.store.contract import INLINE, Unreadable
 
@@ -28,7 +28,7 @@ class _Written(msgspec.Struct, array_like=True, gc=False):
     status: int
     lines: bytes | Headers  # format 1 has pairs
     body: bytes | None
-    delivered_to: bytes = b""
+    delivered_to: Receiver | None = None
 
 
 _decode_response = msgspec.msgpack.Decoder(_Written).decode

@@ -91,6 +91,15 @@ def test_a_timeouts_cancellation_is_held_back_on_any_gateway(launch, store, serv
     assert texts(send(first, tool_call(item="tea"), ANN | ONE))[1:] == ["run 2"]
 
 
+@pytest.mark.parametrize("session", [{}, ONE])
+def test_a_client_whose_calls_all_have_one_id_can_still_mean_a_repeat(session, launch, store, server):
+    gateway, message = launch(store=store, routes=[route()]), tool_call(id=1)
+    send(gateway, message, ANN | session)
+    send(gateway, cancellation(message, TIMED_OUT), ANN | session)
+    gateway.keys("list")  # a moment passes
+    assert [texts(send(gateway, message, ANN | session))[-1] for _ in range(3)] == ["run 1", "run 2", "run 3"]
+
+
 def test_all_else_passes_untouched(gateway, server):
     others = [call("tools/list"), tool_call("look_up"), tool_call("look_up", id=1), tool_call("look_up", id=1)]
     for message in (*others, [call("ping"), tool_call("look_up")], stop := cancellation(others[0], "the user")):

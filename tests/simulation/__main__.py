@@ -15,6 +15,7 @@ def run_seeds(seeds):
         executions = world.api.executions
         resent = sum(bool(execution.earlier) for execution in executions)
         figures.update(seeds=1, requests=len(world.requests), sent=len(executions), resent=resent)
+        figures.update({"tool calls": len(world.agents.calls)})
         if broken := violations(world):
             failed.append((seed, broken[0][0]))
     return figures, failed

@@ -66,6 +66,13 @@ class Wire:
             exchange.lines, exchange.gateway_headers = b"Content-Length: %d\r\n" % len(body), gateway_headers or {}
             self.write(body[: len(body) - rest], last=not rest)
 
+    def begin_stream(self, text):
+        exchange = self._exchange
+        if exchange.wire is self:
+            exchange.status, exchange.delivery, exchange.length = 200, Delivery.ANSWERED, None
+            exchange.lines, exchange.gateway_headers = b"Content-Type: text/event-stream\r\n", {}
+            self.write(text, last=False)
+
     def write(self, text, last):
         exchange = self._exchange
         if exchange.wire is self:
@@ -125,6 +132,8 @@ class Api:
             )
         elif head.startswith("POST /settle"):
             self._loop.later(0.01, self._settle, wire, json.loads(exchange.body)["attempt"])
+        elif head.startswith("POST /agent"):
+            self._world.agents.run_the_tool(wire, exchange.body)
         else:
             self._depart(wire, head)
         return await exchange.wait_for_head(timeout)

@@ -4,6 +4,7 @@ import itertools
 import traceback
 from math import inf
 
+from tests.harness import agents
 from tests.simulation.loop import Injected
 
 # The gateway's answers that tell a client "this attempt was not run".
@@ -124,6 +125,19 @@ def no_false_mark(world):
         yield "the audit has marked a route whose fence is right"
 
 
+def a_tool_runs_once(world):
+    if not world.records.has_forgotten:
+        yield from agents.second_runs(world.agents.calls, world.agents.runs)
+
+
+def a_result_goes_only_to_its_own(world):
+    yield from agents.misplaced_results(world.agents.calls, world.agents.runs)
+
+
+def a_model_is_told_the_truth(world):
+    yield from agents.wrong_words(world.agents.calls, world.agents.runs)
+
+
 def no_stray_fault(world):
     for error in world.loop.errors:
         if not isinstance(error, Injected):
@@ -142,6 +156,9 @@ CHECKS = [
     no_guess,
     exactly_once,
     no_false_mark,
+    a_tool_runs_once,
+    a_result_goes_only_to_its_own,
+    a_model_is_told_the_truth,
     no_stray_fault,
 ]
 

@@ -21,6 +21,10 @@ ROUTES = {
     "brief": {"settle": LOOKUP, "unknown_ttl": "1s"},
     "retry": {"on_unknown": "retry"},
 }
+AGENT = {
+    "preset": "mcp", "tools": ["*"], "caller": "credentials", "fingerprint": "request",
+    "timeout": "8s", "give_up_after": "8s", "wait": "12s",
+}  # fmt: skip
 STABLE = {"caller": {"fields": ["header:X-User"], "stable": True}}
 TWO_SOURCES = {"key": {"first_of": ["header:Idempotency-Key", "query:id"]}}
 CONFIGS = {
@@ -39,7 +43,7 @@ CONFIGS = {
 @functools.cache
 def configured(wait, config):
     """Its settings, and the rules of each route."""
-    routes = [{"name": name, "path": f"/{name}", **rules} for name, rules in ROUTES.items()]
+    routes = [{"name": name, "path": f"/{name}", **rules} for name, rules in (ROUTES | {"agent": AGENT}).items()]
     defaults = {"wait": wait, "timeout": "1500ms", "give_up_after": "5s", **CONFIGS[config]}
     settings = Settings(upstream="http://api", store={"lease": "2s"}, defaults=defaults, routes=routes)
     return settings, {plan.rules.route: plan.rules for plan in plans(settings)}

@@ -7,8 +7,10 @@ import pytest
 
 from gateway.admin import records
 from gateway.core import decide, facts
+from gateway.core.protocols.mcp import McpCall
 from gateway.core.records import Record
-from gateway.engine import keyed
+from gateway.core.repeats import Note
+from gateway.engine import engine, keyed
 from gateway.engine.attempt import Attempt
 from gateway.engine.settling.marks import RouteMarks
 from gateway.proxy.passing import Forwarding
@@ -86,6 +88,18 @@ def test_it_finds_an_id_scheme_that_outlasts_a_change_of_config(monkeypatch):
     search = facts.Search
     monkeypatch.setattr(facts, "Search", lambda *parts: search(*parts[:3], b"1" * 8 if any(parts[3]) else parts[3]))
     assert first_seed_that_breaks("at most once") is not None
+
+
+def test_it_finds_a_result_that_counts_as_delivered_to_a_client_that_had_given_up(monkeypatch):
+    for target, name, value in [(McpCall, "patience", 60), (engine, "note_in", lambda *_: Note.NONE)]:
+        with monkeypatch.context() as patch:
+            patch.setattr(target, name, value)
+            assert first_seed_that_breaks("a tool runs once") is not None
+
+
+def test_it_finds_a_result_that_goes_to_another_session(monkeypatch):
+    monkeypatch.setattr(facts, "_match_caller", lambda *_: facts.SAME_CALLER)
+    assert first_seed_that_breaks("a result goes only to its own") is not None
 
 
 def test_it_finds_an_owner_that_brings_back_what_was_erased(monkeypatch):

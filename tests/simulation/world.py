@@ -20,6 +20,7 @@ from gateway.core.facts import facts_of
 from gateway.core.http.request import Head, Peer, parse_request
 from gateway.core.life import State
 from gateway.core.problems import Problem
+from gateway.core.repeats import Note
 from gateway.core.settling import FenceRule, given
 from gateway.engine.engine import Engine, NoStore
 from gateway.engine.keyed import KeyedRequest
@@ -37,6 +38,7 @@ from gateway.store.contract import ClaimResult, StoreUnavailable
 from gateway.store.encoding import Sealer, decode_meta
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.trace import Trace
+from tests.simulation.agents import Agents
 from tests.simulation.api import Api
 from tests.simulation.configs import CONFIGS, ROUTES, configured
 from tests.simulation.loop import NODE, Loop, virtual_clock
@@ -64,7 +66,9 @@ class Request:
     headers: dict = None
     answer: bytes = b""
     whole: bool = False
-    gone = False
+    more: dict = None  # headers
+    call: object = None  # an agent's
+    is_noted = gone = False
     on_leave = head = None
     owner = NOBODY
 
@@ -144,17 +148,24 @@ class Gateway:
         route, body = client.key.partition("-")[0], client.body.encode()
         fields = {"Host": "a", "Authorization": client.caller, "X-Request-Id": client.id, "X-Operation": client.key}
         fields |= {"X-User": client.caller}
-        fields |= {} if route == "keyless" else {"Idempotency-Key": client.key}
+        fields |= client.more or ({} if route == "keyless" else {"Idempotency-Key": client.key})
+        if client.call:  # a frozen gateway's patience begins when it thaws
+            client.call.sent = self.loop.now
         headers = [(name.encode(), value.encode()) for name, value in fields.items()]
         client.head = Head(method="GET" if route == "read" else "POST", target=f"/{route}".encode(), headers=headers)
         request, rules = parse_request(client.head, Peer(b"", b"http", False), ""), self.world.rules_of(client)
         trace = Trace(route, client.id, None, self.loop.now)
         sink, admitted = ResponseSink(client, trace), admit(rules, request, body)
         try:
+            if isinstance(admitted, Pass) and admitted.call:
+                listener = admitted.call.cancels.listener
+                client.is_noted = await self.engine.notes.write("oncegate", listener, Note.GAVE_UP, rules.note_ttl)
+                return
             if isinstance(admitted, Pass):
                 way, upload = Route(rules, self.upstream, None, self.fences, None, []), Upload(request, client, None)
                 await Forwarding(request, way, upload=upload, sink=sink, trace=trace).run(self.engine.outage_queue)
                 return
+            sink.call = admitted.identity.call
             keyed = KeyedRequest(
                 facts=facts_of(request, rules, admitted.identity, rules.caller.identify(request)),
                 body=Spool(body),
@@ -190,7 +201,7 @@ class World(logging.Handler):
         self.configs = self.rng.choice([["default"], ["default", "stable"], self.rng.sample(list(CONFIGS), 3)])
         self.settings, self.rules = configured(self.wait, "default")
         self.erased = {}  # when, by execution
-        self.records, self.api = Records(self.loop), Api(self)
+        self.records, self.api, self.agents = Records(self.loop), Api(self), Agents(self)
         self.history, self.requests, self.key_names = [], [], {}
         self.faulty = True
         self.mended = False  # a bug in a write outlasts the other faults, until everything has come to rest
@@ -262,7 +273,7 @@ class World(logging.Handler):
             self.loop.later(1, self._operate)
         if any(key.startswith("lying") for key in keys):
             clients.append(self._client("lying-another", "ann", "pay"))
-        await asyncio.gather(*clients)
+        await asyncio.gather(*clients, *(self.agents.keep_calling(*who) for who in self.agents.sessions))
 
         self.faulty = False
         self.nemesis.calm_down()
@@ -274,6 +285,7 @@ class World(logging.Handler):
                     if (await self._request(key, caller, body)).code not in ("outcome_pending", "store_unavailable"):
                         break
                     await asyncio.sleep(2)
+            await self.agents.repeat_in_the_calm()
             await self._come_to_rest()
 
     async def _come_to_rest(self):
@@ -309,14 +321,16 @@ class World(logging.Handler):
             if (await self._request(key, caller, body)).status == 201 and self.rng.random() < 0.7:
                 return
 
+    def new_request(self, *what):
+        return Request(*what, self.loop.now, not self.faulty, self.loop.create_future())
+
     async def _request(self, key, caller, body):
         gateway = self.rng.choice(self.gateways)
         if self.nemesis.does("reload"):
             gateway.config = self.rng.choice(self.configs)
         if not self.faulty and (first := self.acted_for(key, caller, body)):  # it need be replayed only under that one
             gateway.config = first.config
-        when = self.loop.now, not self.faulty
-        request = Request(f"r{len(self.requests)}", key, caller, body, gateway.config, *when, self.loop.create_future())
+        request = self.new_request(f"r{len(self.requests)}", key, caller, body, gateway.config)
         self.requests.append(request)
         self.note(f"{caller} sends {request.id} ({key}, {body}) to {gateway}, under the config {gateway.config!r}")
         if not gateway.dead:
@@ -330,6 +344,8 @@ class World(logging.Handler):
         """Lists the unknown keys, checks each in the API, and takes a while to say what it has found."""
         for record in self.records.unsettled(State.UNKNOWN):
             meta, later = decode_meta(record.meta), self.rng.choice([0.01, 1, 3])
+            if meta.route not in ROUTES:  # an agent's call or a note, which nobody settles
+                continue
             executions = [execution for execution in self.api.executions if execution.sent_key == meta.key]
             acted = [execution for execution in executions if execution.acted]
             own = [one for one in acted if one.request == meta.request_id]

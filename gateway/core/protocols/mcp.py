@@ -62,7 +62,7 @@ class Mcp(JsonRpc):
                 why = "must be called alone, and not in a batch" if call.is_batch else "must be called with an id"
                 call.problem = Problem("bad_request", f"The tool {call.tool!a} {why}. Nothing was run.")
             else:
-                call.listener = _listener(request, client, call.ids[0])
+                call.listener, call.has_a_new_id = _listener(request, client, call.ids[0]), SESSION in request.fields
                 call.takes_a_stream = any(event_streams.MEDIA_TYPE in one for one in request.fields.get(b"accept", ()))
         elif not call.is_batch and message.get("method") == _CANCELLED:
             call.cancels = _cancellation(request, client, message.get("params"))

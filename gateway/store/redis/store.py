@@ -203,7 +203,7 @@ class RedisStore(Store):
             claim.lease, status, len(claim.meta),
         )  # fmt: skip
         arguments = [_packed(claim.searches), header + claim.meta]
-        if claim.expected:
+        if claim.expected or claim.needs_age:
             arguments += (
                 b"".join(one.revision for one in claim.expected),
                 b"".join(one.ref.id for one in claim.replaces),

@@ -1,9 +1,10 @@
 -- The two claims that nearly all are. They come before the helpers, because defining those costs as much as a replay.
-if ARGV[2] and not ARGV[3] then
+if ARGV[2] and (ARGV[3] or '') == '' then
   local record = ARGV[2]
   local found = call('GETRANGE', FIRST, '0', '65535')
   -- A replay: it is completed, has the claim's id and fingerprint, and is small enough to have been read whole.
-  if #found >= HEADER_SIZE and #found < 65536 and string.sub(found, 1, 34) == '\4\3' .. string.sub(record, 3, 34) then
+  if not ARGV[3] and #found >= HEADER_SIZE and #found < 65536 and
+    string.sub(found, 1, 34) == '\4\3' .. string.sub(record, 3, 34) then
     return found
   end
   -- A new key.
