@@ -8,6 +8,10 @@
 # A retry doesn't say whose it is. So if a second first try of the same prompt comes before it, it is given neither's
 # answer: it runs if the second one has had its own, and is otherwise refused. Send an Idempotency-Key to avoid that.
 #
+# Some libraries, such as LiteLLM's router and LangChain, retry in a loop of their own, and mark each attempt as a first
+# try. For those, take `retry_count` out. Until its answer has been delivered, an equal prompt with the same API key
+# then counts as a retry, and gets that answer, whichever of your users has sent it.
+#
 # This works as it is with openai 3.77 and anthropic 2.25, which send their API key in Authorization. A request
 # without that header gets `caller_unverified`, so for a client that sends only X-Api-Key, name that one instead.
 upstream: http://127.0.0.1:3000
@@ -21,3 +25,6 @@ routes:
     content_ttl: 10m         # how long any other answer waits for its retry
     wait: 10m
     timeout: 10m
+    # After a 5xx, an API may have done the work, so a retry gets that error again. If yours never bills a request
+    # that it answers with one of these, switch this line on, and the SDK's retries go through.
+    # release_on: [4xx, 500, 503, 529]

@@ -58,6 +58,7 @@ class Retold(NamedTuple):
     ran_at: float  # in milliseconds
     from_content: bool
     runs_again_in: float | None  # the seconds until an equal request would run; None if that is when the key expires
+    was_likely_read: bool  # by a client that was there, though it did not count as delivered
     first_ids: tuple[bytes, ...]
 
 
@@ -79,6 +80,10 @@ class Call(ABC):
 
     @abstractmethod
     def reader(self, status: int, lines: bytes) -> Reader: ...
+
+    def is_a_promise(self, lines: bytes, body: bytes) -> bool:
+        """Whether that response only tells its client where to ask for the result."""
+        return False
 
     @abstractmethod
     def retell(self, response: StoredResponse, about: Retold, *, as_event: bool) -> StoredResponse:

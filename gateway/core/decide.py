@@ -98,6 +98,7 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
             return Decision(Step.READ_OLDER, "the key has a record of an older format")
     found, match, history = _closest(facts, records)
     state = found.record.state if found else None
+    held_until = found.record.expires or 0 if found and facts.identity.from_content else 0
 
     # With no key from its client, an equal request may be a retry, or may be meant.
     may_be_meant = facts.meta.listener and last_attempt is LastAttempt.NONE_SENT
@@ -111,6 +112,7 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
         its_own = last_attempt is LastAttempt.MAY_HAVE_ACTED and found.meta.request_id == facts.meta.request_id
         if facts.identity.from_content and facts.caller.guest and not its_own:
             problem = messages.not_for_guests().because(about_a_guests_content())
+            problem.held_until = held_until
             return Decision(
                 Step.REFUSE, "an equal request has been answered, and neither has a credential", found, problem
             )
@@ -164,9 +166,9 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
         return _wait(progress, found, "the same request is running")
     if state is State.COMPLETED:
         reason = "the same request has been answered for a caller with other credentials, cookies or headers"
-        return Decision(
-            Step.REFUSE, reason, found, messages.caller_changed().because(about_callers(facts, found, match))
-        )
+        problem = messages.caller_changed().because(about_callers(facts, found, match))
+        problem.held_until = held_until
+        return Decision(Step.REFUSE, reason, found, problem)
 
     # Nobody knows whether that attempt acted.
     token, same_caller = found.record.token, match.caller.same
@@ -178,7 +180,6 @@ def decide(facts: Facts, progress: Progress, records: Sequence[DecodedRecord], *
     if same_caller and rules.retry_unknown and not found.meta.fenced and not found.meta.erased:
         reason = "an earlier attempt may have acted, but the route has on_unknown: retry"
         return _run(progress, records, Decision(Step.RUN, reason, takes_over=found, history=history))
-    held_until = found.record.expires or 0 if facts.identity.from_content else 0
     problem = messages.unknown(
         will_retry=False, status=found.record.status if same_caller else 0, held_until=held_until
     )
@@ -239,7 +240,7 @@ def _unless_a_retry(
     if (receiver := found.response.delivered_to if found.response else None) and receiver.listener not in notes:
         reason = "the result of an equal request may have been delivered"
         return Decision(Step.READ_NOTE, reason, found, note=receiver.listener, note_since=receiver.since)
-    delivered = receiver is not None and not notes[receiver.listener]
+    delivered = receiver is not None and receiver.is_sure and not notes[receiver.listener]
     if identity.first_try:
         run = Decision(Step.RUN, "it is a first try", history=[*history, found], overlaps=not delivered)
         return _run(progress, records, run)

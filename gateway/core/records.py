@@ -115,6 +115,7 @@ class Receiver(NamedTuple):
 
     listener: bytes
     since: int  # notes about it count from this many milliseconds after the record was created
+    is_sure: bool = True  # or else it may have given up without a word, and the result is not delivered
 
 
 class StoredResponse(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):

@@ -55,18 +55,21 @@ class KeyedRequest(msgspec.Struct, gc=False, kw_only=True):
     def ref(self) -> Ref:
         return Ref(self.namespace, self.facts.key_digest, self.facts.search.record_id)
 
-    def would_take(self, status: int) -> bool:
-        """Whether a response that is ready now counts as delivered. Any client retries a 5xx, so that never does."""
-        call = self.facts.identity.call
-        in_time = not call or monotonic() - self.trace.started <= call.patience
-        return status < 500 and in_time and not self.sink.client.gone
+    def as_receiver(self, response: StoredResponse, at: float, record_age: float) -> Receiver | None:
+        """Of a response that is ready now, if its client is there. Any client retries a 5xx, so that has none.
 
-    def as_receiver(self, at: float, record_age: float) -> Receiver:
-        """For a record that was `record_age` milliseconds old `at` that time of our own clock."""
+        Its record was `record_age` milliseconds old `at` that time of our own clock.
+        """
         call, listener = self.facts.identity.call, self.facts.meta.listener
+        if not listener or response.status >= 500 or self.sink.client.gone:
+            return None
         is_new = call and call.has_a_new_id and all(one.meta.listener != listener for one in self.records)
         listening_for = at - self.trace.started + (_OVERTAKEN_BY if is_new else 0)
-        return Receiver(listener, int(record_age - listening_for * 1000))
+        is_sure = not call or (
+            monotonic() - self.trace.started <= call.patience
+            and not call.is_a_promise(response.lines, response.body or b"")
+        )
+        return Receiver(listener, int(record_age - listening_for * 1000), is_sure)
 
     def decide(self) -> Decision:
         self.progress.can_run = not self.sink.is_between_events

@@ -72,21 +72,30 @@ class Replays:
     async def _hand_over(self, keyed: KeyedRequest, stored: DecodedRecord, response: StoredResponse) -> StoredResponse:
         """Stores that it is delivered, before it goes out, since its client may repeat the request at once."""
         facts, record = keyed.facts, stored.record
+        call, earlier, storage = facts.identity.call, response.delivered_to, self._storage
+        if earlier and keyed.progress.notes.get(earlier.listener):  # it had given up
+            earlier = None
+        was_likely_read = bool(earlier and not earlier.is_sure and not keyed.progress.has_waited)
         # One that has waited may have been overtaken by another, and is told of the same result.
-        delivered = bool(response.delivered_to and not keyed.progress.notes.get(response.delivered_to.listener))
-        if facts.meta.listener and not delivered and keyed.would_take(response.status):
-            delivered, storage = True, self._storage
-            receiver = keyed.as_receiver(monotonic(), record.since + record.age - record.created)
+        delivered = bool(earlier and earlier.is_sure)
+        # A promise that was read is not given again: words about it are, and those can be delivered.
+        given = replace(response, body=None) if was_likely_read else response
+        receiver = keyed.as_receiver(given, monotonic(), record.since + record.age - record.created)
+        # Of several that have waited, only one can write, and that should be one who is sure to have it.
+        if receiver and not delivered and (receiver.is_sure or not keyed.progress.has_waited):
+            delivered = receiver.is_sure
             payload = storage.sealer.seal(replace(response, delivered_to=receiver), record.ref, record.fingerprint)
             update = Update(Change.COMPLETE, response.status, payload, stored.meta.ttl)
             with contextlib.suppress(StoreUnavailable):  # at worst, the next equal request gets it once more
                 await storage.run("complete", storage.store.overrule(record, update), keyed.trace)
             if keyed.sink.client.gone:
-                self._notes.write_later(keyed.namespace, facts.meta.listener, Note.GAVE_UP, facts.rules.note_ttl)
-        if not (call := facts.identity.call):
+                self._notes.write_later(keyed.namespace, receiver.listener, Note.GAVE_UP, facts.rules.note_ttl)
+        if not call:
             return response
         runs_again_in = facts.rules.keep_delivered if delivered and facts.meta.listener else None
-        about = Retold(record.created, facts.identity.from_content, runs_again_in, stored.meta.call_ids)
+        about = Retold(
+            record.created, facts.identity.from_content, runs_again_in, was_likely_read, stored.meta.call_ids
+        )
         return call.retell(response, about, as_event=keyed.sink.is_between_events)
 
     async def load(self, keyed: KeyedRequest, stored: DecodedRecord) -> None:

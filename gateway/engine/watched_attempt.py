@@ -7,6 +7,7 @@ from time import monotonic
 from gateway.aio.spool import Spool
 from gateway.core.calls import Reader, UntilDone
 from gateway.core.life import Outcome
+from gateway.core.records import StoredResponse
 from gateway.core.repeats import Note, note_in
 from gateway.engine.attempt import Attempt
 from gateway.engine.keyed import KeyedRequest
@@ -46,7 +47,8 @@ class WatchedAttempt(Attempt):
 
     def _on_leave(self) -> None:
         super()._on_leave()
-        if self._call:
+        # Only a twin asks. Later, the note could only be taken for that of another client's call with the same id.
+        if self._call and monotonic() - self._started <= self._call.twin_window:
             self._note_leaving()
 
     def _note_leaving(self) -> None:
@@ -99,12 +101,11 @@ class WatchedAttempt(Attempt):
 
     def _to_store(self, body: Spool | None) -> Recording:
         recording = super()._to_store(body)
-        recording.delivered_to = self._keyed.as_receiver(self._started, 0) if self._is_delivered else None
+        if not self._sent_504:
+            small = bytes(body.data) if body and not body.file else None
+            response = StoredResponse(recording.status, recording.lines, small)
+            recording.delivered_to = self._keyed.as_receiver(response, self._started, 0)
         return recording
-
-    @property
-    def _is_delivered(self) -> bool:
-        return bool(self._listener) and not self._sent_504 and self._keyed.would_take(self._exchange.status)
 
     # Answering
 

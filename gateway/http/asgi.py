@@ -32,6 +32,9 @@ class Client(Protocol):
     def owner(self) -> Owner:
         """The same for all requests of one connection, and for no others."""
 
+    def take_half_closing_for_leaving(self) -> None:
+        """After `Connection: close`, as nginx sends it, a hang-up looks the same as that."""
+
     def interrupt(self, problem: Problem) -> None:
         """Stops reading the request's body: `receive` says "disconnect", and `failure` is `problem`."""
 

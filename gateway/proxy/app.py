@@ -81,6 +81,8 @@ class Proxy:
                 trace.untrusted_proxy = request.peer.address
             if self._traces_steps or rules.mode == "observe" or trace.untrusted_proxy:
                 trace.request, trace.rules = request, rules
+            if rules.keep_delivered is not None:
+                client.take_half_closing_for_leaving()
             # A call is read first, since it can only be refused under its id.
             full = self.in_flight > self._max_in_flight and not self._budget.free_a_place()
             if full and not (rules.identity.protocol and request.method in rules.methods and rules.mode == "enforce"):

@@ -57,6 +57,9 @@ class AsgiClient:
         except OSError:
             self._leave()
 
+    def take_half_closing_for_leaving(self) -> None:
+        """That is up to the ASGI server."""
+
     def interrupt(self, problem: Problem) -> None:
         self.failure = problem
         self._listening.cancel()

@@ -143,19 +143,15 @@ class _ObservedAttempt(WatchedAttempt):
         """Only the start of a large one has been kept."""
         return await super()._judge_body(body) if body and body.size == self._exchange.received else Outcome.ACTED
 
-    @property
-    def _is_delivered(self) -> bool:
-        call, observation, exchange = self._call, self._observation, self._exchange
-        in_time = not call or observation.answered_at - self._trace.started <= call.patience
-        was_there = observation.forwarding.received_in_time >= exchange.received
-        return bool(self._listener) and in_time and was_there and not observation.failed and exchange.status < 500
-
     def _note_leaving(self) -> None:
         """Its own client is nobody."""
 
     def _to_store(self, body: Spool | None) -> Recording:
         """Only what decides a retry's answer: the status, whether there is a body, and digests of the cookies."""
+        observation, client = self._observation, self._sink.client
+        client.gone = observation.failed or observation.forwarding.received_in_time < self._exchange.received
         whole = super()._to_store(body)
+        client.gone = True  # it was the real one's for that moment
         cookies = [
             (b"Set-Cookie", one.name + b"=" + masked(value)) for one, value in cookies_set(from_lines(whole.lines))
         ]

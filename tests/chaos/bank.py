@@ -7,11 +7,14 @@ import os
 import re
 import signal
 import sys
+import time
 from dataclasses import asdict
 
 import uvloop
 
 from tests.chaos.history import Execution, essence
+from tests.harness.agents import ToolRun, result_of
+from tests.harness.calls import STREAM, chunk
 
 
 class Bank:
@@ -38,6 +41,10 @@ class Bank:
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[:-2]
         got = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
         target = first.split()[1]
+        if target == "/mcp":
+            return await self._run_the_tool(
+                json.loads(await reader.readexactly(int(got["content-length"]))), got, writer
+            )
         if target not in ("/me", "/pay", "/stable", "/once"):
             answer = await self.control(target, await reader.readexactly(int(got["content-length"])))
             return await _respond(writer, 200, [], json.dumps(answer).encode())
@@ -68,6 +75,18 @@ class Bank:
         os.write(self._journal, json.dumps(asdict(entry)).encode() + b"\n")
         await reader.readexactly(int(got["content-length"]))
         return await _respond(writer, *await self.act(got, plan, name, response, writer), chunked=plan["chunked"])
+
+    async def _run_the_tool(self, call, got, writer):
+        plan, now = json.loads(got["tracestate"]), time.time()
+        run = ToolRun(os.urandom(8).hex(), call["id"], now, now + plan["delay"] - 0.01)  # a timer may be early
+        os.write(self._journal, json.dumps(asdict(run)).encode() + b"\n")
+        result = result_of(run.id, run.call).encode()
+        if not plan["chunked"]:
+            await asyncio.sleep(plan["delay"])
+            return await _respond(writer, 200, [("Content-Type", "application/json")], result)
+        writer.write(STREAM + chunk(b": working\n\n"))
+        await asyncio.sleep(plan["delay"])
+        return writer.write(chunk(b"data: %b\n\n" % result) + chunk(b""))
 
     async def control(self, target, body):
         raise ConnectionAbortedError(f"this bank has no {target}")

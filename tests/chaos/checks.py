@@ -2,8 +2,11 @@
 
 import statistics
 from collections import Counter
+from dataclasses import replace
+from math import inf
 
 from tests.chaos.faults import OF_THE_API
+from tests.harness import agents
 
 # The gateway's answers that tell a client "this attempt was not run".
 _NOT_RUN = {
@@ -19,6 +22,7 @@ _NOT_RUN = {
 
 # Of the route whose clients never retry. Faults follow each other closely, and one cuts requests for half a second.
 ATTEMPTS = 10
+_A_MOMENT = 0.15
 
 
 def _never_retried(history):
@@ -35,6 +39,19 @@ def at_most_once(history):
     for (attempt, key), count in Counter((e.attempt, e.key) for e in history.executions).items():
         if count > (ATTEMPTS if key.startswith("once") else 1 + history.fenced):  # if the fence has said "not acted"
             yield f"attempt {attempt} was sent {count} times"
+    yield from agents.second_runs(
+        [_as_its_gateway_saw(call, history) for call in history.tool_calls], history.tool_runs
+    )
+
+
+def _as_its_gateway_saw(call, history):
+    """It reads a call and sees a hang-up a moment later, or after a freeze. A cancellation also needs the store."""
+    late, gave_up = _A_MOMENT, call.gave_up
+    for name, (start, end) in zip(history.faults, history.fault_times, strict=False):
+        if start <= min(call.gave_up, call.sent + 1) + 1 and call.sent <= end + 1:
+            late = max(late, end - call.sent + _A_MOMENT) if "gateway" in name or "worker" in name else late
+            gave_up = inf if call.cancelled else gave_up
+    return replace(call, gave_up=gave_up + late, patience=call.patience + late)
 
 
 def exact_replay(history):
@@ -67,6 +84,7 @@ def no_leak(history):
                 allowed.append(first.fields | {"session": f"{first.caller}.{attempt.execution}"})
             if attempt.fields not in allowed:
                 yield f"attempt {attempt.id} got the response of {first.id}, which had other headers or cookies"
+    yield from agents.misplaced_results(history.tool_calls, history.tool_runs)
 
 
 def no_guess(history):
@@ -84,6 +102,7 @@ def no_guess(history):
     for record in history.unsettled:
         if record["state"] == "in_flight":
             yield f"{record['key']} is in flight with no owner"
+    yield from agents.wrong_words(history.tool_calls, history.tool_runs)
 
 
 def exactly_once(history):
@@ -138,7 +157,7 @@ def describe_times(times):
 
 def figures(history):
     sent = {execution.attempt for execution in history.executions}
-    unknown = [record for record in history.unsettled if record["state"] == "unknown"]
+    unknown = [record for record in history.unsettled if record["state"] == "unknown" and record["route"] != "/mcp"]
     return {
         "requests": len(history.attempts),
         "keys": len({attempt.key for attempt in history.attempts}),
@@ -149,6 +168,9 @@ def figures(history):
         "replays": sum(attempt.replayed for attempt in history.attempts),
         "caller_changed": sum(attempt.code == "caller_changed" for attempt in history.attempts),
         "key_reused": sum(attempt.code == "key_reused" for attempt in history.attempts),
+        "tool calls": len(history.tool_calls),
+        "tool runs": len(history.tool_runs),
+        "tool replays": sum(call.has_notice for call in history.tool_calls),
         "never retried": len(_never_retried(history)),
         "never retried, and failed": sum(1 for _ in no_client_notices(history)),
         "audits": history.audits,

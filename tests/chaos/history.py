@@ -4,6 +4,8 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 
+from tests.harness.agents import ToolCall, ToolRun
+
 _FRAMING = ("content-length", "transfer-encoding", "connection", "idempotent-replayed", "oncegate-settled")
 
 
@@ -49,6 +51,8 @@ class Execution:
 class History:
     attempts: list[Attempt] = field(default_factory=list)
     executions: list[Execution] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_runs: list[ToolRun] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     unsettled: list[dict] = field(default_factory=list)  # the store's in-flight and unknown records at the end
     tracebacks: list[str] = field(default_factory=list)

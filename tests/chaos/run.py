@@ -9,6 +9,7 @@ import time
 import uvloop
 from redis import RedisError
 
+from tests.chaos.agents import Agents
 from tests.chaos.clients import Clients
 from tests.chaos.faults import Faults
 from tests.chaos.fenced_world import FencedWorld
@@ -16,7 +17,7 @@ from tests.chaos.history import History
 from tests.chaos.world import LEASE, World
 from tests.harness.processes import wait_for
 
-CLIENTS = 32
+CLIENTS, AGENTS = 32, 8
 
 
 def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None, pause=0.0):
@@ -31,7 +32,7 @@ def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None,
     )
     try:
         world.start()
-        clients = Clients(world.ports, history, seed, pause)
+        clients, agents = Clients(world.ports, history, seed, pause), Agents(world.ports, history, seed)
 
         def nemesis():
             rng, deck = random.Random(seed), []
@@ -49,23 +50,24 @@ def run(folder, kind, seed, requests, faults, rules=None, only=None, fence=None,
                         history.mishaps.append(f"{history.faults.pop()}: {error}")
                         if len(history.mishaps) > 3:
                             return
-                    history.fault_times.append((started, time.time()))
+                    else:
+                        history.fault_times.append((started, time.time()))
             finally:
-                clients.going = False
+                clients.going = agents.going = False
 
         async def main():
-            await asyncio.gather(clients.run(CLIENTS), asyncio.to_thread(nemesis))
+            await asyncio.gather(clients.run(CLIENTS), agents.run(0 if fence else AGENTS), asyncio.to_thread(nemesis))
             await asyncio.to_thread(_calm_down, world)
             if fence:  # before any client comes back
                 history.unsettled = await asyncio.to_thread(_left_by_the_fence, world)
-            await clients.retry_everything(CLIENTS)
+            await asyncio.gather(clients.retry_everything(CLIENTS), agents.repeat_in_the_calm())
 
         uvloop.run(main())
         for gateway in world.gateways:
             history.tracebacks += gateway.faults()
         history.tracebacks += world.tracebacks
         history.unsettled += _records(world, "in_flight") + _records(world, "unknown")
-        history.executions = world.executions()
+        history.executions, history.tool_runs = world.executions(), world.tool_runs()
         history.settled = world.settled()
         history.audits = world.audits()
         history.marks = [

@@ -31,7 +31,7 @@ def test_the_promises_hold(tmp_path, store, faults):
     history = run(tmp_path, store, seed=1, requests=1000, faults=len(faults), only=faults)
     assert violations(history) == {"at most once": [], "exact replay": [], "no leak": [], "no guess": []}
     assert history.tracebacks == history.mishaps == []
-    assert figures(history)["replays"] > 100
+    assert figures(history)["replays"] > 100 and figures(history)["tool replays"]
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="partitions need root")

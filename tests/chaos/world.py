@@ -5,6 +5,7 @@ import sys
 from datetime import datetime
 
 from tests.chaos.history import Execution
+from tests.harness.agents import ToolRun
 from tests.harness.gateway import Gateway, environment
 from tests.harness.network import Network, is_isolated
 from tests.harness.postgres import PostgresPair
@@ -39,6 +40,7 @@ class World:
             "defaults": {"timeout": "1s", "wait": "1s", **(rules or {})},
             "routes": [
                 {"path": "/stable", "caller": {"auth": {"url": "/me", "id": "header:X-User", "cache": "1s"}}},
+                {"path": "/mcp", "preset": "mcp", "tools": ["*"], "caller": "credentials"},
                 *routes,
             ],
         }
@@ -75,7 +77,13 @@ class World:
                 process.kill()
 
     def executions(self):
-        return [Execution(**json.loads(line)) for line in self.journal.read_text().splitlines()]
+        return [Execution(**entry) for entry in self._journalled() if "call" not in entry]
+
+    def tool_runs(self):
+        return [ToolRun(**entry) for entry in self._journalled() if "call" in entry]
+
+    def _journalled(self):
+        return map(json.loads, self.journal.read_text().splitlines())
 
     def audits(self):
         return int(sum(gateway.metric("audits_total", result="acted") for gateway in self.gateways))

@@ -76,7 +76,7 @@ def test_a_call_that_times_out_runs_once_across_gateways_and_a_restart(sdk, json
     balancer = start(Balancer(tmp_path, [first, second]))
     clients = connect(balancer.url, server, headers=ANN)
 
-    # Python 1 gives up without a word, which is only seen for what it is after 5 s. The others cancel or hang up.
+    # Python 1 gives up without a word, which counts only after some seconds. The others cancel or hang up.
     def time_out(client, seconds):
         assert order(client, timeout=seconds).result()["timed_out"]
 

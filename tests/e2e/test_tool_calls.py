@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import time
 
 import pytest
 
@@ -72,6 +73,50 @@ def test_a_result_is_kept_until_it_has_been_delivered(streams, launch, store, up
     assert [texts(send(gateway, tool_call(hold=True))) for _ in range(2)] == [["run 2"], ["run 3"]]
 
 
+def test_a_hang_up_is_seen_through_a_proxy_that_keeps_no_connections(gateway, server):
+    abandon(gateway, server, tool_call(hold=True), ANN | {"Connection": "close"})
+    assert texts(send(gateway, tool_call(hold=True)))[1:] == ["run 1"]
+
+
+def test_a_hang_up_says_nothing_of_another_clients_call_with_that_id(gateway, server):
+    with begin(gateway, tool_call(id=1, hold=True)):
+        wait_for(lambda: server.runs)
+        time.sleep(2)  # after which no equal call asks whether its client still waits
+        assert texts(send(gateway, tool_call(id=1))) == ["run 2"]
+    gateway.keys("list")  # a moment passes
+    assert texts(send(gateway, tool_call(id=2))) == ["run 3"]
+
+
+@pytest.mark.parametrize("task", [{"resultType": "task", "taskId": "t-7"}, {"task": {"taskId": "t-7"}}])
+def test_a_tasks_handle_is_not_its_result(task, gateway, upstream):
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "result": task}).encode()
+    upstream.handler = lambda exchange: exchange.read() and exchange.respond(200, body, JSON)
+    send(gateway, first := tool_call(id=1), ANN | ONE)
+    send(gateway, cancellation(first, TIMED_OUT), ANN | ONE)
+    assert task.items() <= result_of(send(gateway, tool_call(id=2), ANN | ONE)).items()
+    again = send(gateway, tool_call(id=3), ANN | ONE)  # its client has had the handle, and may have given up on it
+    assert result_of(again)["isError"] and re.search("not run again.*t-7", texts(again)[0]) and upstream.count == 1
+    send(gateway, tool_call(id=1), ANN | ONE)
+    assert upstream.count == 2
+
+
+def test_a_notice_is_not_hidden_behind_a_structured_result_that_was_most_likely_read(gateway, upstream):
+    def slowly(exchange):
+        result = {"content": [], "structuredContent": {"order": upstream.count}}
+        answer = {"jsonrpc": "2.0", "id": json.loads(exchange.read())["id"], "result": result}
+        time.sleep(4.6 if upstream.count == 1 else 0)  # many clients give up at 5 s, so this is too late already
+        exchange.respond(200, json.dumps(answer).encode(), JSON)
+
+    upstream.handler, modern = slowly, ANN | {"MCP-Protocol-Version": "2026-07-28"}
+    _, second, third = (result_of(send(gateway, tool_call(), modern)) for _ in range(3))
+    assert (second["isError"], second["structuredContent"], third["structuredContent"]) == (
+        True,
+        {"order": 1},
+        {"order": 2},
+    )
+    assert "not run again" in second["content"][0]["text"]
+
+
 def test_a_timeouts_cancellation_is_held_back_on_any_gateway(launch, store, server):
     first, second = (launch(store=store, routes=[route()]) for _ in range(2))
     with begin(first, message := tool_call(hold=True), ANN | ONE) as still_connected:
@@ -124,6 +169,7 @@ def test_a_result_goes_to_nobody_else(gateway, server):
     assert texts(send(gateway, tool_call(hold=True), BOB | ONE)) == ["run 2"]
     assert refusal_in(elsewhere := send(gateway, tool_call(hold=True), ANN | ANOTHER)) == "caller_changed"
     assert refusal_in(send(gateway, tool_call(hold=True, meta={"callId": 2}), ANN | ONE)) == "key_reused"
+    assert "refused until 20" in texts(elsewhere)[0]
     assert b"run 1" not in elsewhere.body and texts(send(gateway, tool_call(hold=True), ANN | ONE))[1:] == ["run 1"]
 
     # Only a session tells these from each other, and nothing tells those that follow.

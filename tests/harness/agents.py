@@ -7,7 +7,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from math import inf
 
-PATIENCE = 5  # seconds, from docs/agents.md
 TIMED_OUT = "Request timed out"
 
 
@@ -19,6 +18,8 @@ class ToolCall:
     item: str
     sent: float
     gave_up: float = inf  # from when on its gateway must know that
+    patience: float = 4.5  # seconds, from docs/agents.md
+    cancelled: bool = False
     in_calm: bool = False  # it is the last of three that followed each other at once, after the faults had ended
     answered_id: str | None = None
     run: str | None = None  # whose result it got
@@ -63,7 +64,7 @@ def second_runs(calls, runs):
                 for call in calls_of[wish]
                 if call.session == session and call.id != second.call and call.sent <= second.started
             ]
-            in_time = any(first.earliest_end <= min(call.gave_up, call.sent + PATIENCE) for call in receivers)
+            in_time = any(first.earliest_end <= min(call.gave_up, call.sent + call.patience) for call in receivers)
             if first.call == second.call or second.started < first.earliest_end or not in_time:
                 yield f"{wish} ran as {second.id}, though nobody can have had the result of {first.id}"
 

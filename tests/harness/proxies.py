@@ -64,7 +64,7 @@ class Balancer(Nginx):
         super().__init__(folder, gateways[0], "proxy_buffering off; proxy_set_header Host $http_host;")
 
     def forwarding(self, api):
-        return f"upstream gateways {{ {self._servers} }}", "proxy_pass http://gateways; proxy_http_version 1.1;"
+        return f"upstream gateways {{ {self._servers} }}", "proxy_pass http://gateways;"
 
 
 class HAProxy(Proxy):

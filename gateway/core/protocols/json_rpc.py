@@ -78,7 +78,7 @@ class JsonRpcCall(Call):
         return Outcome.ACTED
 
     def retell(self, response: StoredResponse, about: Retold, *, as_event: bool) -> StoredResponse:
-        responses = list(_responses_in(response))
+        responses = list(responses_in(response.lines, response.body or b""))
         if not responses or not self.ids:
             return response
         if self.is_batch:
@@ -157,10 +157,9 @@ def _responses(data: bytes) -> Iterator[Members]:
             yield one
 
 
-def _responses_in(response: StoredResponse) -> Iterator[Members]:
-    body = response.body or b""
-    if not event_streams.is_a_stream(response.lines):
-        return _responses(_unzipped(response.lines, body))
+def responses_in(lines: bytes, body: bytes) -> Iterator[Members]:
+    if not event_streams.is_a_stream(lines):
+        return _responses(_unzipped(lines, body))
     return (one for event in event_streams.Splitter().feed(body) for one in _responses(event.data))
 
 

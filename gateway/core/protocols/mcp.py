@@ -17,7 +17,14 @@ from gateway.core.identity import documents
 from gateway.core.life import Outcome
 from gateway.core.problems import Problem
 from gateway.core.protocols import event_streams, words_for_models
-from gateway.core.protocols.json_rpc import JsonRpc, JsonRpcCall, Members, messages_in, refuse_other_readings
+from gateway.core.protocols.json_rpc import (
+    JsonRpc,
+    JsonRpcCall,
+    Members,
+    messages_in,
+    refuse_other_readings,
+    responses_in,
+)
 from gateway.core.records import StoredResponse
 
 SESSION = b"mcp-session-id"
@@ -105,7 +112,8 @@ def _cancellation(request: Request, client: Callable[[], object], params: Any) -
 
 class McpCall(JsonRpcCall):
     is_protected = calls_a_tool = types_results = False
-    patience, twin_window = 5.0, 2.0
+    # Some clients give up after 5 s by default, and a result needs a moment to reach them.
+    patience, twin_window = 4.5, 2.0
     # The retry may belong to another session.
     not_replayed = JsonRpcCall.not_replayed | {SESSION}
 
@@ -114,6 +122,9 @@ class McpCall(JsonRpcCall):
         result = response.get("result")
         asks = result and b"input_required" in bytes(result) and _members(result).get("resultType")
         return Outcome.NOT_ACTED if asks and bytes(asks) == b'"input_required"' else Outcome.ACTED
+
+    def is_a_promise(self, lines: bytes, body: bytes) -> bool:
+        return b'"taskId"' in body and any(_task_of(_members(one.get("result"))) for one in responses_in(lines, body))
 
     def retell(self, response: StoredResponse, about: Retold, *, as_event: bool) -> StoredResponse:
         retold = super().retell(response, about, as_event=as_event)
@@ -133,9 +144,18 @@ class McpCall(JsonRpcCall):
                 error["message"] = msgspec.Raw(msgspec.json.encode(f"{notice} ")[:-1] + bytes(error["message"])[1:])
             return response | {"error": error} if error else response
         result: dict[str, Any] = _members(response["result"])
-        if notice and bytes(result.get("content", b""))[:1] == b"[":
+        if about.was_likely_read and (task := _task_of(result)):
+            result = {
+                "content": [{"type": "text", "text": words_for_models.about_a_task(about, task)}],
+                "isError": True,
+            }
+        elif notice and bytes(result.get("content", b""))[:1] == b"[":
             items = msgspec.json.decode(result["content"], type=list[msgspec.Raw])
             result["content"] = [{"type": "text", "text": notice}, *items]
+            # Many apps show a model only the structured result, unless it is an error. Clients of this revision hang
+            # up when they give up, so this call is nearly sure to be meant, and must not look as if it had run.
+            if about.was_likely_read and self.types_results and "structuredContent" in result:
+                result["isError"] = True
         said = {"ranAt": time_of(about.ran_at), "runsAgain": about.runs_again_in is not None}
         result["_meta"] = _members(result.get("_meta")) | {"oncegate/replay": said}
         return response | {"result": self._typed(result)}
@@ -152,6 +172,12 @@ class McpCall(JsonRpcCall):
 
     def _typed(self, result: dict[str, Any]) -> dict[str, Any]:
         return result | {"resultType": "complete"} if self.types_results and "resultType" not in result else result
+
+
+def _task_of(result: Members) -> str:
+    """Its id as JSON, if the result is a task's handle. The revision 2025-11-25 has it one level down."""
+    task = result.get("taskId") or _members(result.get("task")).get("taskId")
+    return bytes(task).decode(errors="replace") if task and "content" not in result else ""
 
 
 def _members(value: msgspec.Raw | None) -> Members:

@@ -19,7 +19,7 @@ _REFUSALS = {
     "outcome_pending": (f"It is being checked whether this call took effect. {_STILL_RUNNING}", "unknown"),
     "caller_changed": (
         "An equal call has already run, and this one was not run. Its result can't be shown here, because it came from "
-        f"another session or with no sign-in. Don't try to make it again. {_CHECK}.",
+        f"another session or with no sign-in. {_CHECK}.",
         "yes",
     ),
     "response_not_stored": (
@@ -36,24 +36,31 @@ _REFUSALS = {
 
 def about_a_refusal(problem: Problem) -> tuple[str, str]:
     """The words, and whether the operation has run."""
+    until = problem.held_until and time_of(problem.held_until)
+    held = f" An equal call is refused until {until}, and after that it would run again." if until else ""
     if problem.code in _REFUSALS:
-        return _REFUSALS[problem.code]
+        return _REFUSALS[problem.code][0] + held, _REFUSALS[problem.code][1]
     if problem.code == "upstream_timeout" and problem.retry:
         return f"This call is still running. {_STILL_RUNNING}", "running"
     if problem.code in ("outcome_unknown", "upstream_timeout", "internal_error"):
-        if problem.held_until:
-            until = time_of(problem.held_until)
-            return f"{_UNSURE} An equal call is refused until {until}, and after that it would run again.", "unknown"
-        return f"{_UNSURE} Don't call again before that.", "unknown"
+        return _UNSURE + (held or " Don't call again before that."), "unknown"
     if problem.retry:
         return f"This call was not run: {KINDS[problem.code].title.lower()}. Call again {_SAME} in a moment.", "no"
     return f"This call was not run. {problem.detail}", "no"
 
 
-def about_a_replay(about: Retold) -> str:
+def about_a_task(about: Retold, task: str) -> str:
+    started = f"An equal call started the task {task} at {time_of(about.ran_at)}, which may have finished or still run"
+    return f"This call was not run again. {started}. If you lack its result: {_CHECK.lower()}. {_calling_again(about)}"
+
+
+def _calling_again(about: Retold) -> str:
     if about.runs_again_in is None:
-        again = f"Calling again {_SAME} now would not run it either, and would give this result."
-    else:
-        when = f" after {about.runs_again_in:g} seconds" if about.runs_again_in else ""
-        again = f"If you do want it to happen a second time, call again {_SAME}{when}: that will run it again."
+        return f"Calling again {_SAME} now would not run it either, and would give this result."
+    when = f" after {about.runs_again_in:g} seconds" if about.runs_again_in else ""
+    return f"If you do want it to happen a second time, call again {_SAME}{when}: that will run it again."
+
+
+def about_a_replay(about: Retold) -> str:
+    again = _calling_again(about)
     return f"This call was not run again. An equal call ran at {time_of(about.ran_at)}, and its result follows. {again}"

@@ -103,7 +103,10 @@ class ClientConnection(RequestReader, asyncio.Protocol):
     def eof_received(self) -> bool:
         cycle = self._queue[-1] if self._queue else self._answering
         # An old client closes its half, and waits. Any other has left.
-        return bool(cycle and cycle.complete and not cycle.keep_alive and self._scheme == "http")
+        if not (cycle and cycle.complete and not cycle.keep_alive and cycle.may_half_close and self._scheme == "http"):
+            return False
+        cycle.half_closed = True
+        return True
 
     def connection_lost(self, error: Exception | None) -> None:
         self._ended = True

@@ -46,7 +46,8 @@ class Cycle:
         self._may_continue = not self.legacy  # a "100 Continue" is still possible
         self.tunnel = False  # the upstream has accepted the WebSocket
         self.batched = False
-        self.gone = False
+        self.gone = self.half_closed = False
+        self.may_half_close = True
         self.on_leave: Callable[[], None] | None = None
 
         self.chunks: list[bytes] = []
@@ -71,6 +72,11 @@ class Cycle:
         wake(self.waiter)
         if self.on_leave:
             self.on_leave()
+
+    def take_half_closing_for_leaving(self) -> None:
+        self.may_half_close = False
+        if self.half_closed:
+            self.leave()
 
     async def receive(self) -> Message:
         while not self.chunks and (self.taken or not self.complete):
