@@ -8,8 +8,10 @@ PYTEST := $(BIN)/pytest --quiet --numprocesses 3
 REDIS := redis-server redis-sentinel
 POSTGRES := initdb:postgresql
 PARTITIONS := nft:nftables ip:iproute2
+BENCH_PROGRAMS := $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux \
+	/usr/lib/nginx/modules/ngx_http_echo_module.so:libnginx-mod-http-echo
 
-.PHONY: run test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-stores tools pins
+.PHONY: run test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-features bench-stores tools pins
 
 run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
 	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
@@ -57,14 +59,18 @@ endurance: .venv/.dev  ## One worker under a memory cap; needs root, for the cgr
 	$(BIN)/python -m bench.endurance
 
 bench: $(BENCH)/.ready
-	@scripts/need $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux node:nodejs npm
+	@scripts/need $(BENCH_PROGRAMS) node:nodejs npm
 	$(BENCH)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target bench/peers/.python \
 		--requirement bench/peers/requirements.txt
 	npm ci --silent --prefix bench/peers
 	$(BENCH)/python -m bench $(ARGS)
 
+bench-features: $(BENCH)/.ready  ## Each feature beside a small new key. ARGS=MCP picks some.
+	@scripts/need $(BENCH_PROGRAMS)
+	$(BENCH)/python -m bench.features $(ARGS)
+
 bench-stores: $(BENCH)/.ready  ## Round trips, room, idling, a full PostgreSQL and a lost standby
-	@scripts/need $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux
+	@scripts/need $(BENCH_PROGRAMS)
 	$(BENCH)/python -m bench.stores $(ARGS)
 
 $(BENCH)/.ready: pyproject.toml constraints.txt

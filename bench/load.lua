@@ -1,5 +1,5 @@
 -- wrk script. Arguments: the workload (pass, first or replay), a prefix that makes this run's keys its own,
--- and the client (sdk or browser).
+-- and the client: sdk, browser, or a file that holds a request with 36 @ where its key goes.
 local before, after, workload
 local count = 0
 
@@ -18,6 +18,12 @@ local BROWSER = {
 
 function init(args)
   workload = args[1]
+  if args[3] ~= "sdk" and args[3] ~= "browser" then
+    local request = io.open(args[3], "rb"):read("*a")
+    local first, last = request:find(string.rep("@", 36), 1, true)
+    before, after = first and request:sub(1, first - 1) .. args[2] or request, first and request:sub(last + 1)
+    return
+  end
   local body = '{"amount":1999,"currency":"eur","customer":"cus_9s6XKzkNRiz8i3","description":"Order 1042, two items",'
     .. '"capture":true,"source":"card_1NqXyz2eZvKYlo2C","receipt_email":"buyer@example.com","fee_rate":0.029,'
     .. '"statement":"EXAMPLE SHOP","return_url":"https://shop.example/done","metadata":{"order":1042},"tags":["web","eu"]}'
@@ -28,7 +34,7 @@ function init(args)
 end
 
 function request()
-  if workload == "pass" then return before end
+  if not after or (workload == "pass" and after == "") then return before end
   count = count + 1
   return before .. string.format("%012d", workload == "first" and count or count % 100) .. after
 end

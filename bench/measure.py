@@ -17,8 +17,13 @@ NOISY = 0.03  # of a core, taken by other guests
 def wrk(server, workload, connections, seconds, prefix=None):
     path = "/slow" if connections == SLOW_CONNECTIONS else "/v1/charges"
     command = [program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s"]
-    command += ["-s", Path(__file__).with_name("load.lua"), f"http://127.0.0.1:{server.port}{path}"]
-    command += ["--", workload, prefix or str(uuid.uuid4())[:24], server.client]  # keys as long as a UUID
+    command += ["-s", Path(__file__).with_name("load.lua"), f"{server.scheme}://127.0.0.1:{server.port}{path}"]
+    command += [
+        "--",
+        workload,
+        prefix or str(uuid.uuid4())[:24],
+        server.request or server.client,
+    ]  # keys as long as a UUID
     return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 

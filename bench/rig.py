@@ -6,19 +6,25 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import trustme
+
+from bench.features.bodies import order
 from tests.harness import client
 from tests.harness.gateway import ONCEGATE, checkout, environment
 from tests.harness.postgres import Postgres
-from tests.harness.processes import Process, accepts, children_of, free_port, program, wait_for
+from tests.harness.processes import ROOT, Process, accepts, children_of, free_port, program, wait_for
 from tests.harness.redis import Redis
 
 PEERS = Path(__file__).parent / "peers"
 PROXY_CORE, OTHER_CORE = sorted(os.sched_getaffinity(0))[:2]
 RESPONSE = json.dumps({"id": "ch_3NqXyz2eZvKYlo2C", "status": "succeeded", "receipt": "x" * 931})
+RESULT = json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": "x" * 915}]}})
 
 
 class Server(Process):
     client = "sdk"  # or "browser": what its load looks like
+    request = None  # or a file that holds it
+    scheme = "http"
     redis = None  # the one that it uses
 
     def __init__(self, name, port, command, folder, env=None, core=PROXY_CORE):
@@ -27,7 +33,13 @@ class Server(Process):
 
     def start(self):
         super().start()
-        wait_for(lambda: accepts(self.port))
+
+        def ready():
+            if self.popen.poll() is not None:
+                raise SystemExit(f"{self.name} did not start:\n{self.output()}")
+            return accepts(self.port)
+
+        wait_for(ready)
         return self
 
     def _read(self, name):
@@ -45,7 +57,18 @@ class Rig:
     def __init__(self, folder, stack):
         os.sched_setaffinity(0, {OTHER_CORE})  # which Redis and wrk inherit
         self.folder, self._stack = folder, stack
+        self._authority, tls_port = trustme.CA(), free_port()
+        self._authority.cert_pem.write_to_path(folder / "ca.pem")
+        self.upstream_with_tls = {"url": f"https://127.0.0.1:{tls_port}", "ca_file": str(folder / "ca.pem")}
+        certificate = self.certificate()["cert_file"]
+        (folder / "file").mkdir()
+        for size in (80_000, 1_000_000):
+            (folder / f"file/{size}").write_bytes(order(size))
         answer = f"""
+            listen 127.0.0.1:{tls_port} ssl; ssl_certificate {certificate}; ssl_certificate_key {certificate};
+            client_max_body_size 0;
+            location /mcp {{ return 200 '{RESULT}'; }}
+            location /file {{ root {folder}; error_page 405 =200 $uri; }}
             default_type application/json;
             add_header Oncegate-Attempt $http_oncegate_attempt;  # as behind a fence, if the request has one
             location / {{ return 201 '{RESPONSE}'; }}
@@ -87,6 +110,17 @@ class Rig:
         """For `caller.auth` and a fence's audit. It is not the upstream, whose count must be that of the requests."""
         server = self._nginx("side", """location / { return 200 '{"id": "ann"}'; }""", core=OTHER_CORE)
         return f"http://127.0.0.1:{server.port}"
+
+    def streaming_upstream(self):
+        port = free_port()
+        command = [sys.executable, "-m", "bench.features.streams", port]
+        self._start(Server("streams", port, command, self.folder, core=OTHER_CORE))
+        return f"http://127.0.0.1:{port}"
+
+    def certificate(self):
+        file = self.folder / f"{free_port()}.pem"
+        self._authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)
+        return {"cert_file": str(file)}
 
     def upstream_count(self):
         self._asked += 1
@@ -146,17 +180,29 @@ class Rig:
         server.client, server.redis = client, self.redis
         return server
 
-    def oncegate(self, name="Oncegate", store=None, routes=0, commit=None, defaults=None, client="sdk"):
+    def oncegate(
+        self, name="Oncegate", store=None, routes=0, commit=None, defaults=None, client="sdk",
+        *, route=None, settings=None, env=None, build=None, embedded=False,
+    ):  # fmt: skip
         """With default settings, so with metrics and the access log on. With `commit`, as it was then."""
-        port = free_port()
+        port, settings = free_port(), settings or {}
         store = f"sqlite:///{self.folder}/{port}.db" if store == "sqlite" else store or self.redis.url
-        paths = [f"/v1/things{n}/{{id}}" for n in range(routes - 1)] + ["/v1/charges"]
+        others = [{"path": f"/v1/things{n}/{{id}}"} for n in range(routes - 1)]
+        rules = {"defaults": defaults or {}, "routes": [*others, route or {"path": "/v1/charges"}]}
+        # The peers' Redis, too, syncs only each second.
+        in_store = {"store": {"url": store, "allow_volatile": True, **settings.get("store", {})}}
         config = self.folder / f"{port}.yaml"
-        rules = {"defaults": defaults or {}, "routes": [{"path": path} for path in paths]}
-        config.write_text(json.dumps({"upstream": self._upstream_url, **rules}))
-        command = [*ONCEGATE, "run", "--config", config, "--store", store, "--listen", port, "--admin-listen", 0]
-        command.append("--allow-volatile-store")  # the peers' Redis, too, syncs only each second
-        server = self._start(Server(name, port, command, self.folder, commit and checkout(commit, self.folder)))
-        wait_for(lambda: '"started"' in server.output())
+        config.write_text(json.dumps({"upstream": self._upstream_url, **rules, **settings, **in_store}))
+        command = [*ONCEGATE, "run", "--config", config, "--listen", port, "--admin-listen", 0]
+        env = (env or {}) | (
+            checkout(commit, self.folder) if commit else {"PYTHONPATH": str(Path(build or ROOT).absolute())}
+        )
+        if embedded:
+            command = [sys.executable, "-m", "uvicorn", "--factory", "gateway.asgi:create_app", "--port", port]
+            command += ["--no-access-log", "--no-date-header", "--no-server-header"]
+            env["ONCEGATE_CONFIG"] = str(config)
+        server = self._start(Server(name, port, command, self.folder, env))
+        wait_for(lambda: embedded or '"started"' in server.output())
+        server.scheme = "https" if "tls" in settings else "http"
         server.store, server.client, server.redis = store, client, self._redises.get(store)
         return server
