@@ -11,7 +11,7 @@ PARTITIONS := nft:nftables ip:iproute2
 BENCH_PROGRAMS := $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux \
 	/usr/lib/nginx/modules/ngx_http_echo_module.so:libnginx-mod-http-echo
 
-.PHONY: run test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-features bench-stores tools pins
+.PHONY: run test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-features bench-fleet bench-stores tools pins
 
 run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
 	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
@@ -36,9 +36,10 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-docs: .venv/.dev  ## Rewrites what is generated from the settings
+docs: .venv/.dev  ## Rewrites what is generated from the settings and the alerts
 	$(BIN)/oncegate schema > config/schema.json
 	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m scripts.prometheus_rule
 
 simulate: .venv/.dev  ## The real engine in virtual time, on 100,000 seeds
 	$(BIN)/python -m tests.simulation $(ARGS)
@@ -69,6 +70,10 @@ bench-features: $(BENCH)/.ready  ## Each feature beside a small new key. ARGS=MC
 	@scripts/need $(BENCH_PROGRAMS)
 	$(BENCH)/python -m bench.features $(ARGS)
 
+bench-fleet: $(BENCH)/.ready  ## What payments notice of a large reload, and of a search of ten million keys
+	@scripts/need $(REDIS)
+	$(BENCH)/python -m bench.fleet $(ARGS)
+
 bench-stores: $(BENCH)/.ready  ## Round trips, room, idling, a full PostgreSQL and a lost standby
 	@scripts/need $(BENCH_PROGRAMS)
 	$(BENCH)/python -m bench.stores $(ARGS)
@@ -82,7 +87,8 @@ $(BENCH)/.ready: pyproject.toml constraints.txt
 tools: build/mcp-1/.ready build/mcp-2/.ready
 	@scripts/need $(REDIS) ps:procps curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
 		$(POSTGRES) $(PARTITIONS) pgbouncer node:nodejs npm haproxy caddy varnishd:varnish apache2:apache2-bin \
-		mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core php:php-cli puma rails:ruby-railties
+		mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core php:php-cli puma rails:ruby-railties \
+		kubectl:kubernetes-client
 	@ruby -e 'gem "activerecord"; gem "pg"' 2>/dev/null || scripts/need activerecord:ruby-activerecord ruby-pg
 	@test tests/apps/node_modules/.ready -nt tests/apps/package-lock.json \
 		|| { npm ci --silent --prefix tests/apps && touch tests/apps/node_modules/.ready; }

@@ -1,4 +1,4 @@
-"""An upstream that sends small events one by one, in an event stream or over a WebSocket, and the clients that read them."""
+"""An upstream that sends small events one by one, in an event stream or over a WebSocket, and their readers."""
 
 import asyncio
 import contextlib

@@ -51,7 +51,7 @@ spec:
               exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: 500m, memory: 256Mi}
-            limits: {memory: 4Gi}  # the worst case under the limits in oncegate.yaml
+            limits: {memory: 5Gi}  # the worst case under the limits in oncegate.yaml
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -63,4 +63,4 @@ spec:
         - name: config
           configMap: {name: oncegate}
         - name: spool
-          emptyDir: {sizeLimit: 5Gi}  # likewise
+          emptyDir: {sizeLimit: 9Gi}  # likewise

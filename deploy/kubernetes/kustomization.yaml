@@ -6,6 +6,9 @@ resources:
   - admin-service.yaml
   - disruption-budget.yaml
   - service-monitor.yaml  # needs the Prometheus Operator
+  - prometheus-rule.yaml  # likewise
+  - network-policy.yaml
+  - http-route.yaml  # needs the Gateway API
 configMapGenerator:
   - name: oncegate
     files: [oncegate.yaml]

@@ -8,6 +8,7 @@ store:
 limits:
   # With these, a pod stays within the memory and disk that deployment.yaml gives it. Change both together.
   max_in_flight: 500
+  max_streams: 500
   max_upload_disk: 1GiB
 # Name your ingress's network, or its X-Forwarded-* headers are dropped.
 trusted_proxies: []

@@ -1,9 +1,14 @@
 # `critical` is worth a page; `warning` can wait for the morning.
+# The label `namespace` keeps deployments apart. Kubernetes adds it; elsewhere, give it to the targets yourself.
 groups:
   - name: oncegate
     rules:
       - alert: OncegateDown
-        expr: max by (job) (up{job="oncegate"}) == 0 or absent(up{job="oncegate"})
+        # The second line is for a deployment whose targets have all gone.
+        expr: |
+          max by (job, namespace) (up{job="oncegate"}) == 0
+            or (max by (job, namespace) (max_over_time(up{job="oncegate"}[1h])) unless max by (job, namespace) (up{job="oncegate"}))
+            or absent_over_time(up{job="oncegate"}[1h])
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -11,7 +16,7 @@ groups:
           runbook: docs/runbook.md#oncegatedown
 
       - alert: OncegateStoreDown
-        expr: min by (job) (oncegate_store_up) == 0
+        expr: min by (job, namespace, instance) (oncegate_store_up) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -19,15 +24,23 @@ groups:
           runbook: docs/runbook.md#oncegatestoredown
 
       - alert: OncegateStoreNearlyFull
-        expr: max by (job) (oncegate_store_fullness) >= 0.8
+        expr: max by (job, namespace) (oncegate_store_fullness) >= 0.8
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: The store is over 80% full
           runbook: docs/runbook.md#oncegatestorenearlyfull
 
+      - alert: OncegateStoreReplicaLost
+        expr: max by (job, namespace) (oncegate_store_replicas_missing) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis has lost a replica, so the next failure may stop all new keys
+          runbook: docs/runbook.md#oncegatestorereplicalost
+
       - alert: OncegateStoreLostKeys
-        expr: max by (job, how) (increase(oncegate_store_losses_total[1h])) > 0
+        expr: max by (job, namespace, how) (increase(oncegate_store_losses_total[1h])) > 0
         labels: {severity: critical}
         annotations:
           summary: The store has lost keys, whose retries will run again
@@ -35,17 +48,29 @@ groups:
 
       - alert: OncegateRefusingRequests
         expr: |
-          sum by (job) (rate(oncegate_requests_total{outcome=~"store_unavailable|auth_unavailable|overloaded|internal_error"}[2m]))
-            / sum by (job) (rate(oncegate_requests_total{outcome!="passed"}[2m])) > 0.05
+          sum by (job, namespace) (rate(oncegate_requests_total{outcome=~"store_unavailable|auth_unavailable|overloaded|internal_error"}[2m]))
+            / sum by (job, namespace) (rate(oncegate_requests_total{outcome!="passed"}[2m])) > 0.05
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: The gateway itself fails over 5% of keyed requests
           runbook: docs/runbook.md#oncegaterefusingrequests
 
+      - alert: OncegateCallersRefused
+        # A few refusals on a quiet route are no pattern.
+        expr: |
+          sum by (job, namespace, route) (rate(oncegate_requests_total{outcome=~"caller_changed|caller_unverified"}[5m]))
+            / sum by (job, namespace, route) (rate(oncegate_requests_total{outcome!="passed"}[5m])) > 0.5
+            and sum by (job, namespace, route) (increase(oncegate_requests_total{outcome=~"caller_changed|caller_unverified"}[5m])) >= 10
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Most keyed requests on a route are refused, because their callers are not recognised
+          runbook: docs/runbook.md#oncegatecallersrefused
+
       - alert: OncegateUnknownKeysSurge
         # Every gateway reports the same store, so max and not sum.
-        expr: max by (job) (oncegate_stuck_keys - min_over_time(oncegate_stuck_keys[15m])) >= 20
+        expr: max by (job, namespace) (oncegate_stuck_keys - min_over_time(oncegate_stuck_keys[15m])) >= 20
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -53,7 +78,7 @@ groups:
           runbook: docs/runbook.md#oncegateunknownkeyssurge
 
       - alert: OncegateUnknownKeys
-        expr: max by (job) (oncegate_stuck_keys) > 0
+        expr: max by (job, namespace) (oncegate_stuck_keys) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -62,8 +87,8 @@ groups:
 
       - alert: OncegateSettlingFails
         expr: |
-          sum by (job, by) (rate(oncegate_settle_errors_total[6m])) > 0
-            unless sum by (job, by) (rate(oncegate_settled_total[6m])) > 0
+          sum by (job, namespace, by) (rate(oncegate_settle_errors_total[6m])) > 0
+            unless sum by (job, namespace, by) (rate(oncegate_settled_total[6m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -71,7 +96,7 @@ groups:
           runbook: docs/runbook.md#oncegatesettlingfails
 
       - alert: OncegateUnfencedRoute
-        expr: max by (job) (oncegate_unfenced_routes) > 0
+        expr: max by (job, namespace) (oncegate_unfenced_routes) > 0
         labels: {severity: critical}
         annotations:
           summary: A route's fence denies work that was done
@@ -87,8 +112,8 @@ groups:
 
       - alert: OncegateUpstreamFailing
         expr: |
-          sum by (job, route) (rate(oncegate_requests_total{outcome=~"upstream_unreachable|upstream_timeout"}[5m]))
-            / sum by (job, route) (rate(oncegate_requests_total[5m])) > 0.05
+          sum by (job, namespace, route) (rate(oncegate_requests_total{outcome=~"upstream_unreachable|upstream_timeout"}[5m]))
+            / sum by (job, namespace, route) (rate(oncegate_requests_total[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -96,7 +121,7 @@ groups:
           runbook: docs/runbook.md#oncegateupstreamfailing
 
       - alert: OncegateInstanceDown
-        expr: min by (job, peer) (oncegate_peer_up) == 0
+        expr: min by (job, namespace, peer) (oncegate_peer_up) == 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -105,8 +130,8 @@ groups:
 
       - alert: OncegateUpstreamErrors
         expr: |
-          sum by (job, route) (rate(oncegate_responses_total{class="5xx"}[5m]))
-            / sum by (job, route) (rate(oncegate_responses_total[5m])) > 0.05
+          sum by (job, namespace, route) (rate(oncegate_responses_total{class="5xx"}[5m]))
+            / sum by (job, namespace, route) (rate(oncegate_responses_total[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -114,7 +139,7 @@ groups:
           runbook: docs/runbook.md#oncegateupstreamerrors
 
       - alert: OncegateSlow
-        expr: histogram_quantile(0.99, sum by (job, le) (rate(oncegate_overhead_seconds_bucket[5m]))) > 0.25
+        expr: histogram_quantile(0.99, sum by (job, namespace, le) (rate(oncegate_overhead_seconds_bucket[5m]))) > 0.25
         for: 15m
         labels: {severity: warning}
         annotations:

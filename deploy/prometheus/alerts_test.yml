@@ -233,3 +233,52 @@ tests:
             exp_annotations:
               summary: The upstream answers over 5% of a route's requests with a 5xx
               runbook: docs/runbook.md#oncegateupstreamerrors
+
+  - name: staging's gateways go away, while production's stay
+    interval: 1m
+    input_series:
+      - {series: 'up{job="oncegate",namespace="staging",instance="a"}', values: 1x4 stale}
+      - {series: 'up{job="oncegate",namespace="production",instance="b"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: OncegateDown, eval_time: 4m, exp_alerts: []}
+      - alertname: OncegateDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: oncegate, namespace: staging, severity: critical}
+            exp_annotations:
+              summary: No gateway answers Prometheus
+              runbook: docs/runbook.md#oncegatedown
+
+  - name: a replica restarts, is lost, and is replaced
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_store_replicas_missing{job="oncegate",namespace="production"}', values: 0 1 1 0 0 1x9 0x5}
+      - {series: 'oncegate_store_replicas_missing{job="oncegate",namespace="staging"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: OncegateStoreReplicaLost, eval_time: 4m, exp_alerts: []}
+      - alertname: OncegateStoreReplicaLost
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: oncegate, namespace: production, severity: warning}
+            exp_annotations:
+              summary: Redis has lost a replica, so the next failure may stop all new keys
+              runbook: docs/runbook.md#oncegatestorereplicalost
+      - {alertname: OncegateStoreReplicaLost, eval_time: 17m, exp_alerts: []}
+
+  - name: staging refuses most callers for a while, however busy production is, and a quiet route refuses a few
+    interval: 1m
+    input_series:
+      - {series: 'oncegate_requests_total{job="oncegate",namespace="production",route="pay",outcome="executed"}', values: 0+9000x40}
+      - {series: 'oncegate_requests_total{job="oncegate",namespace="production",route="rare",outcome="caller_changed"}', values: 0+1x40}
+      - {series: 'oncegate_requests_total{job="oncegate",namespace="staging",route="pay",outcome="executed"}', values: 0+10x40}
+      - {series: 'oncegate_requests_total{job="oncegate",namespace="staging",route="pay",outcome="caller_unverified"}', values: 0x9 0+90x15 1350x15}
+    alert_rule_test:
+      - {alertname: OncegateCallersRefused, eval_time: 9m, exp_alerts: []}
+      - alertname: OncegateCallersRefused
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {job: oncegate, namespace: staging, route: pay, severity: critical}
+            exp_annotations:
+              summary: Most keyed requests on a route are refused, because their callers are not recognised
+              runbook: docs/runbook.md#oncegatecallersrefused
+      - {alertname: OncegateCallersRefused, eval_time: 35m, exp_alerts: []}

@@ -6,3 +6,4 @@ scrape_configs:
   - job_name: oncegate  # the alerts go by this name
     static_configs:
       - targets: ["gateway:8081"]
+        labels: {namespace: compose}  # one for each deployment, so that the alerts and the dashboard keep them apart

@@ -35,7 +35,7 @@ _NOT_REFUSED = {
     ),
 }
 # What happened, and what to do, where the refusal has brought no advice of its own.
-_PLAIN = {
+PLAIN = {
     "key_missing": ("had no key", "Have these clients send one, or name where theirs is in `key`"),
     "key_invalid": ("had a key that is not valid", "Fix the clients, or the route's `key`"),
     "request_too_large": ("had a body over the limit", "Raise `max_request_size`"),
@@ -77,7 +77,7 @@ def _findings(observed: Observed) -> Iterator[tuple[str | Cause, View]]:
         if name in _NOT_REFUSED:
             yield name, _finding(name, count, *_NOT_REFUSED[name])
         else:
-            what, advice = _PLAIN.get(name, (f"would get {name}", "See docs/errors.md"))
+            what, advice = PLAIN.get(name, (f"would get {name}", "See docs/errors.md"))
             yield name, _finding(name, count, f"would be turned away: they {what}", advice)
     if statuses := sorted(observed.got_past):
         what = f"succeeded after a first {' or '.join(map(str, statuses))}, and would not be sent"

@@ -17,14 +17,11 @@ from starlette.routing import Route
 from gateway import __version__
 from gateway.admin import advice
 from gateway.admin.conditions import Conditions
-from gateway.admin.keys import key_routes
-from gateway.admin.records import KeyAdmin
 from gateway.admin.views import Declined, InDoubt, View
 from gateway.config.document import ConfigError
 from gateway.core.rules import Rules
 from gateway.store.contract import StoreUnavailable
 from gateway.telemetry.exposition import Health, Report
-from gateway.telemetry.log import Log
 from gateway.telemetry.metrics import FAILURES, RouteCounts
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -40,6 +37,8 @@ _DECLINED = {"not_found": 404, "ambiguous": 409, "conflict": 409, "invalid": 400
 
 
 class Running(Protocol):
+    name: str
+    started: float
     health: Health
     conditions: Conditions
     rules: list[Rules]
@@ -48,7 +47,7 @@ class Running(Protocol):
     async def reload(self) -> list[str]: ...
 
 
-def make_admin(gateway: Running, keys: KeyAdmin, token: str | None, log: Log) -> Starlette:
+def make_admin(gateway: Running, key_commands: list[Route], token: str | None) -> Starlette:
     async def healthz(_: Request) -> Response:
         return PlainTextResponse("ok\n")
 
@@ -56,7 +55,7 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None, log: Log) ->
         if gateway.health.draining:
             return PlainTextResponse("draining\n", 503)
         # Once is enough to stop a rollout with a wrong URL. A later outage would take every gateway out at once.
-        if not gateway.health.store_reached:
+        if not gateway.health.store_reached and _enforces(gateway.rules):
             return PlainTextResponse("the store has not answered yet\n", 503)
         return PlainTextResponse("ok\n")
 
@@ -65,8 +64,8 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None, log: Log) ->
         return Response(await asyncio.to_thread(report.render), media_type="text/plain; version=0.0.4")
 
     async def status(request: Request) -> Response:
-        now = await gateway.report(probe=True)
-        found = _status(now, gateway) | {"observed": _observed(now, gateway.rules, _has_token(request, token))}
+        now, private = await gateway.report(probe=True), _has_token(request, token)
+        found = _status(now, gateway, private=private) | {"observed": _observed(now, gateway.rules, private)}
         return JSONResponse(found | {"keys_on": bool(token)}, headers=_NOT_KEPT)
 
     async def report(request: Request) -> Response:
@@ -79,7 +78,7 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None, log: Log) ->
         except ConfigError as error:
             return JSONResponse({"reloaded": False, "mistakes": error.mistakes}, 400)
 
-    private = [*key_routes(keys, log), Route("/reload", reload, methods=["POST"])]
+    private = [*key_commands, Route("/reload", reload, methods=["POST"])]
     return Starlette(
         routes=[
             *(Route(f"/{endpoint.__name__}", endpoint) for endpoint in (healthz, readyz, metrics, status, report)),
@@ -89,22 +88,31 @@ def make_admin(gateway: Running, keys: KeyAdmin, token: str | None, log: Log) ->
     )
 
 
-def _status(report: Report, gateway: Running) -> View:
+def _enforces(routes: list[Rules]) -> bool:
+    """A gateway that only watches needs no store to forward."""
+    *named, default = routes
+    takes_the_rest = any(rules.path == "/**" and not rules.host for rules in named)
+    return any(rules.mode == "enforce" for rules in (named if takes_the_rest else (*named, default)))
+
+
+def _status(report: Report, gateway: Running, *, private: bool) -> View:
     """A figure that isn't known is null."""
     health, metrics = report.health, report.metrics
     modes = {rules.route: rules.mode for rules in gateway.rules}
     counted = {"unknown_keys": health.unknown_keys, "stuck_keys": health.stuck}
-    heard = {name: getattr(metrics, name) for name in ("in_flight", "waiting", "holding", "pending_writes")}
+    heard = {name: getattr(metrics, name) for name in ("in_flight", "streams", "waiting", "holding", "pending_writes")}
     routes = [_route(name, counts, modes.get(name, "removed")) for name, counts in metrics.routes.items()]
     return {
+        "name": gateway.name,
         "version": __version__,
+        "started": gateway.started,
         "now": time.time(),
         "store": health.store,
         "store_up": report.store_up,
         "store_fullness": health.store_fullness,
         **(counted if health.counted else dict.fromkeys(counted)),
-        **(dict.fromkeys(heard) if health.workers_silent else heard),
-        "conditions": gateway.conditions.present(),
+        **(dict.fromkeys(heard) if len(health.workers_silent) >= max(health.workers, 1) else heard),
+        "conditions": gateway.conditions.present(private=private),
         "past": gateway.conditions.past(),
         "routes": [route for route in routes if route["mode"] != "removed" or route["outcomes"] or route["failed"]],
     }

@@ -1,16 +1,17 @@
 """What is so just now, in words: one line for each cause, the most harmful first. And what has been, with its time."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
+from math import inf
 from time import monotonic
 
-from gateway.admin.failures import Failures, Spell
+from gateway.admin.advice import PLAIN
+from gateway.admin.causes import LINGER, Condition, many, of_the_api, of_the_fences, of_the_gateway, of_the_store, some
+from gateway.admin.failures import FEW, REFUSED, Failures, Spell, level_of
 from gateway.admin.views import View
-from gateway.http.client.proxies import advice_about
 from gateway.telemetry.exposition import Report
-from gateway.telemetry.metrics import SILENT_AFTER
 
 # "working" is what the gateway does by itself. Neither it nor a "note" needs anybody.
 LEVELS = ("failing", "warning", "working", "note")
@@ -26,11 +27,13 @@ _CAUSES = {
     "internal_error": ("The gateway has a bug", "The gateway failed at some requests"),
     "overloaded": ("The gateway is overloaded", "The gateway was overloaded"),
     "auth_unavailable": ("The check of callers fails", "The check of callers failed"),
+    REFUSED: ("Most keyed requests are refused", "Most keyed requests were refused"),
     "token": ("A fence refuses the gateway's token", "A fence refused the gateway's token"),
     "fence": ("A fence gives no usable answer", "A fence gave no usable answer"),
     "5xx": ("The API answers 5xx", "The API answered 5xx"),
     "outcome_unknown": ("Requests end with no sure answer", "Requests ended with no sure answer"),
     "store_quota": ("The store is nearly full", "The store was nearly full"),
+    "replicas": ("The store has lost a replica", "The store had lost a replica"),
     "instances": ("An instance of the API is down", "An instance of the API was down"),
     "by_hand": ("Unknown keys need a person", "Unknown keys needed a person"),
     "uncounted": ("Unknown keys can't be counted", "Unknown keys could not be counted"),
@@ -45,20 +48,11 @@ _CAUSES = {
     "resent": ("Sending requests again that did not act", "Sent requests again that had not acted"),
 }
 _LOSS_MATTERS_FOR = 3600.0
-# For what comes in short bursts, in seconds. If it is back soon after it has ended, it has never ended.
-_LINGER, _SAME_WITHIN = 3.0, 5.0
-
-
-@dataclass
-class Condition:
-    cause: str
-    level: str
-    detail: str = ""
-    outcome: str | None = None  # what to say of it once it is over, if not the detail
-    routes: list[str] = field(default_factory=list)
-    linger: float = 0.0
-    since: float = 0.0
-    until: float = 0.0
+# If a cause is back within this many seconds, it has never ended.
+_SAME_WITHIN = 5.0
+# After an outage, a fence is asked again within the first of these, and its keys are counted again within the second.
+_FENCE_RECOVERS, _KEYS_RECOVER = 5.0, 30.0
+_EXPLAIN_PENDING = ("token", "fence", "upstream_unreachable", "upstream_timeout")
 
 
 class Conditions:
@@ -68,33 +62,62 @@ class Conditions:
         self._ended: deque[Condition] = deque(maxlen=20)
         self._counters: dict[str, tuple[int, int, float]] = {}  # its value, that before its spell, and when it grew
         self._started = time.time()
+        self._last_seen: dict[str, float] = {}  # of each cause
 
     def note(self, report: Report) -> None:
-        now, found = time.time(), {one.cause: one for one in self._find(report)}
-        for cause, spell in self._failures.note(report.metrics).items():
-            _add_failures(found, cause, spell)
+        now, found = time.time(), dict[str, Condition]()
+        for one in self._find(report):
+            found[one.cause] = _joined(found[one.cause], one) if one.cause in found else one
+        self._last_seen |= dict.fromkeys(found, monotonic())
+        for cause, spells in self._by_line(self._failures.note(report.metrics), found).items():
+            _add_failures(found.setdefault(cause, Condition(cause, "note")), spells)
         for cause, before in self._present.items():
             if cause not in found and now >= before.until + before.linger:
                 self._ended.appendleft(before)
+            elif cause in found and (over := sorted(set(before.routes).difference(found[cause].routes))):
+                failed = Counter({route: before.failed.pop(route, 0) for route in over})
+                self._ended.appendleft(
+                    replace(before, detail=f"On {some(over)}", outcome=None, routes=over, failed=+failed)
+                )
         for cause, one in found.items():
             earlier = self._present.get(cause)
             if not earlier and (earlier := next((e for e in self._ended if _is_resumed(e, one, now)), None)):
                 self._ended.remove(earlier)
             one.since, one.until = earlier.since if earlier else now, now
+            one.failed |= earlier.failed if earlier else Counter()
         self._present = {cause: one for cause, one in self._present.items() if now < one.until + one.linger} | found
 
-    def present(self) -> list[View]:
+    def _by_line(
+        self, spells: dict[tuple[str, str], Spell], found: dict[str, Condition]
+    ) -> dict[str, dict[str, Spell]]:
+        """Failed requests join the line of the condition that explains them, and end with it."""
+        lines: dict[str, dict[str, Spell]] = {}
+        for (cause, route), spell in spells.items():
+            if cause == "outcome_pending":
+                cause = next((name for name in _EXPLAIN_PENDING if name in found), "outcome_unknown")
+                if cause == "outcome_unknown" and self._was_seen(_EXPLAIN_PENDING, spell.failed_at - _FENCE_RECOVERS):
+                    continue
+            if cause != REFUSED or spell.hits_most:  # some refusals are the gateway doing its job
+                lines.setdefault(cause, {}).setdefault(route, spell)
+        return lines
+
+    def _was_seen(self, causes: Iterable[str], since: float) -> bool:
+        return any(self._last_seen.get(cause, -inf) >= since for cause in causes)
+
+    def present(self, *, private: bool = False) -> list[View]:
         order = sorted(self._present.values(), key=lambda one: (LEVELS.index(one.level), [*_CAUSES].index(one.cause)))
-        return [_view(one, _CAUSES[one.cause][0], one.detail) | {"routes": one.routes} for one in order]
+        return [
+            _view(one, _CAUSES[one.cause][0], _sentences(one.detail, one.private * private)) | {"routes": one.routes}
+            for one in order
+        ]
 
     def past(self) -> list[View]:
         """The latest first."""
-        details = ((one, one.detail if one.outcome is None else one.outcome) for one in self._ended)
-        ended = [_view(one, _CAUSES[one.cause][1], detail) for one, detail in details]
+        ended = [_view(one, _CAUSES[one.cause][1], _in_hindsight(one)) for one in self._ended]
         start = Condition("started", "note", since=self._started, until=self._started)
         return [*ended, _view(start, "The gateway started", "All counts here are from then on")]
 
-    def _grown(self, name: str, value: int, *, busy: object = False, lasting: float = _LINGER) -> int:
+    def _grown(self, name: str, value: int, *, busy: object = False, lasting: float = LINGER) -> int:
         """By how much a counter has grown in its present spell."""
         last, base, at = self._counters.get(name, (0, 0, -lasting))
         if value > last or busy:
@@ -105,10 +128,20 @@ class Conditions:
         return max(value, last) - base
 
     def _find(self, report: Report) -> Iterator[Condition]:
-        yield from _of_the_store(report)
-        yield from _of_the_api(report)
-        yield from _of_the_gateway(report)
-        health, metrics = report.health, report.metrics
+        yield from of_the_store(report)
+        trouble = list(of_the_api(report))
+        yield from trouble
+        yield from of_the_gateway(report)
+        health, metrics, now = report.health, report.metrics, monotonic()
+        # An API that is away has its own line, and its fence gets a moment to be asked again.
+        if any(one.cause in ("upstream_unreachable", "upstream_timeout", "instances") for one in trouble):
+            self._last_seen["away"] = now
+        yield from of_the_fences(report, only_answered=self._was_seen(["away"], now - _FENCE_RECOVERS))
+        if metrics.fences:
+            self._last_seen["unanswered"] = now
+        wait_for_a_fence = health.unanswered_keys * self._was_seen(["unanswered", "away"], now - _KEYS_RECOVER)
+        if by_hand := max(health.stuck - wait_for_a_fence, 0):
+            yield Condition("by_hand", "warning", f"{many(by_hand, 'key')} to resolve or release", "")
         if self._grown("lost", sum(health.store_losses.values()) + metrics.store_forgot, lasting=_LOSS_MATTERS_FOR):
             yield Condition("lost", "failing", "Their retries will run again", "")
         if self._grown("worker_died", health.worker_restarts):
@@ -125,81 +158,54 @@ class Conditions:
                 yield Condition(name, "working", many(count + busy, "request"))
 
 
-def _of_the_store(report: Report) -> Iterator[Condition]:
-    health, metrics = report.health, report.metrics
-    if not report.store_up:
-        yield Condition("store_unavailable", "failing", health.store_trouble or metrics.store_refusal or "")
-    elif health.count_trouble and not health.counted:
-        yield Condition("uncounted", "note", health.count_trouble)
-    if (fullness := min(health.store_fullness or 0, 1)) >= 0.8:
-        yield Condition("store_quota", "warning", f"It is {fullness:.0%} full", "")
-    if metrics.pending_writes:
-        yield Condition("pending", "warning", many(metrics.pending_writes, "write"), "", linger=_LINGER)
-    if by_hand := health.stuck - (health.unanswered_keys if metrics.fences else 0):
-        yield Condition("by_hand", "warning", f"{many(by_hand, 'key')} to resolve or release", "")
+def _joined(one: Condition, other: Condition) -> Condition:
+    """Two of one cause."""
+    return replace(
+        one,
+        level=min(one.level, other.level, key=LEVELS.index),
+        detail=_sentences(one.detail, other.detail),
+        outcome=_sentences(one.outcome or "", other.outcome or ""),
+        routes=[*one.routes, *other.routes],
+        private=_sentences(one.private, other.private),
+    )
 
 
-def _of_the_api(report: Report) -> Iterator[Condition]:
-    health, peers = report.health, report.metrics.peers
-    down = [f"{name} {state.trouble}" for name, state in peers.items() if state.trouble]
-    silent = {name: state.silence for name, state in peers.items() if any(state.silence) and not state.trouble}
-    if down and len(down) == len(peers):
-        yield Condition("upstream_unreachable", "failing", _some(down), _some(peers))
-    elif down:
-        names = _some(name for name, state in peers.items() if state.trouble)
-        yield Condition("instances", "warning", f"{len(down)} of {len(peers)}: {_some(down)}", names)
-    if frozen := [name for name, silence in silent.items() if silence.total]:
-        detail = f"{_some(frozen)} has answered nothing for over {SILENT_AFTER:g} s"
-        yield Condition("upstream_timeout", "failing", detail, _some(frozen))
-    elif silent:
-        count = many(sum(silence.waiting for silence in silent.values()), "request")
-        detail = f"{count} at {_some(silent)} for over {SILENT_AFTER:g} s, while others are answered"
-        yield Condition("upstream_timeout", "warning", detail, _some(silent))
-    if resenders := sorted(report.metrics.resenders):
-        yield Condition("resender", "note", ". ".join(map(advice_about, resenders)), _some(resenders))
-    if health.unfenced_routes:
-        yield Condition("unfenced", "failing", f"On {_some(health.unfenced_routes)}", routes=health.unfenced_routes)
-    waiting = f". {many(health.unknown_keys, 'unknown key')} will settle once it answers" * bool(health.unknown_keys)
-    for cause, denied in (("token", True), ("fence", False)):
-        # An API that is away has its own line.
-        fences = {url: one for url, one in report.metrics.fences.items() if one.answered or not (down or frozen)}
-        if named := {url: one for url, one in fences.items() if one.denied == denied}:
-            reasons = _some(f"{url}: {one.reason}" for url, one in named.items())
-            advice = ". Make `settle.token` the same as the API's" * denied
-            yield Condition(cause, "warning", reasons + advice + waiting, _some(named), linger=_LINGER)
+def _add_failures(one: Condition, spells: dict[str, Spell]) -> None:
+    one.failed = Counter({route: spell.outcomes.total() for route, spell in spells.items()})
+    one.outcome = one.detail if one.outcome is None else one.outcome
+    levels = {route: "failing" if one.cause == REFUSED else spell.level for route, spell in spells.items()}
+    count = sum(spell.failed for spell in spells.values())
+    share = count / sum(spell.requests for spell in spells.values())
+    # Many quiet routes can show together what none does alone.
+    one.level = min(one.level, *levels.values(), level_of(min(share, count / FEW)), key=LEVELS.index)
+    # A route with a rare error doesn't turn red because another has many.
+    named = [route for route, _ in one.failed.most_common() if levels[route] != "note" or one.level == "note"]
+    one.routes = list(dict.fromkeys([*named, *one.routes]))
+    failed = _failed(one) + (f", {share:.0%} of theirs" if 0.01 <= share < 0.995 else "")
+    quiet = monotonic() - max(spell.failed_at for spell in spells.values())
+    one.detail = _sentences(one.detail, failed, f"The last was {quiet:.0f} s ago" * (quiet > 2 * LINGER))
+    if one.cause == REFUSED:
+        for outcome, count in sum((spell.outcomes for spell in spells.values()), Counter[str]()).most_common():
+            advice = f". {PLAIN[outcome][1]}" if outcome in PLAIN else ""
+            one.detail = _sentences(one.detail, f"{count:,} got {outcome}{advice}")
 
 
-def _of_the_gateway(report: Report) -> Iterator[Condition]:
-    health = report.health
-    if health.workers_silent:
-        yield Condition("workers", "failing", f"{health.workers_silent} of {health.workers}")
-    if not health.workers and not health.draining:
-        yield Condition("no_workers", "failing")
-    if health.reload_error:
-        yield Condition("reload", "warning", health.reload_error, "")
-    if health.restart_needed:
-        yield Condition("restart", "warning", ", ".join(health.restart_needed))
-    if health.draining:
-        yield Condition("draining", "warning")
+def _failed(one: Condition) -> str:
+    routes, verb = [route for route, _ in one.failed.most_common()], "refused" if one.cause == REFUSED else "failed"
+    return f"{many(one.failed.total(), 'request')} {verb} on {some(routes)}" if routes else ""
 
 
-def _add_failures(found: dict[str, Condition], cause: str, spell: Spell) -> None:
-    """Failed requests join the line of the condition that explains them."""
-    if cause == "outcome_pending":
-        cause = next((name for name in ("token", "fence") if name in found), "outcome_unknown")
-    one = found.setdefault(cause, Condition(cause, spell.level))
-    one.level = min(one.level, spell.level, key=LEVELS.index)
-    one.routes = [route for route, _ in spell.routes.most_common()]
-    share = f", {spell.share:.0%} of theirs" if 0.01 <= spell.share < 0.995 else ""
-    if (quiet := monotonic() - spell.failed_at) > 2 * _LINGER:
-        share += f". The last was {quiet:.0f} s ago"
-    failed = f"{many(spell.routes.total(), 'request')} failed on {_some(one.routes)}"
-    one.outcome = ". ".join(filter(None, [one.detail if one.outcome is None else one.outcome, failed]))
-    one.detail = ". ".join(filter(None, [one.detail, failed + share]))
+def _in_hindsight(one: Condition) -> str:
+    return _sentences(one.detail if one.outcome is None else one.outcome, _failed(one))
+
+
+def _sentences(*parts: str) -> str:
+    return ". ".join(filter(None, parts))
 
 
 def _is_resumed(ended: Condition, one: Condition, now: float) -> bool:
-    return ended.cause == one.cause and one.level != "working" and now < ended.until + _SAME_WITHIN
+    same = ended.cause == one.cause and (not ended.routes or not set(ended.routes).isdisjoint(one.routes))
+    return same and one.level != "working" and now < ended.until + _SAME_WITHIN
 
 
 def _view(one: Condition, text: str, detail: str) -> View:
@@ -211,12 +217,3 @@ def _view(one: Condition, text: str, detail: str) -> View:
         "since": one.since,
         "until": one.until,
     }
-
-
-def _some(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
-def many(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"

@@ -15,6 +15,7 @@ from gateway.admin import bulk
 from gateway.admin.filters import Filter, parse_filter
 from gateway.admin.key_files import MAX_SIZE, response_in
 from gateway.admin.records import MAX_RESOLUTION, Action, Audit, KeyAdmin
+from gateway.admin.searching import Searches
 from gateway.admin.views import Declined, View, view
 from gateway.core.life import State
 from gateway.telemetry.log import Log, event
@@ -34,7 +35,9 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     state: State | None = None
     status: str | None = None
     route: str | None = None
+    path: str | None = None
     since: str | None = None
+    until: str | None = None
     label: str | None = None  # it may be repeated
     caller: str | None = None
     after: str | None = None
@@ -43,7 +46,7 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     replace: bool = False
 
 
-def key_routes(keys: KeyAdmin, log: Log) -> list[Route]:
+def key_routes(keys: KeyAdmin, searches: Searches, log: Log) -> list[Route]:
     def auditor(request: Request) -> Audit:
         async def audit(message: str, fields: View) -> None:
             event("audit", message, by=f"admin port, from {request.client.host if request.client else '?'}", **fields)
@@ -67,6 +70,10 @@ def key_routes(keys: KeyAdmin, log: Log) -> list[Route]:
                     return JSONResponse({"records": records, "more": True})
                 records.append(view(record))
         return JSONResponse({"records": records, "more": False})
+
+    async def search(request: Request) -> Response:
+        lines = searches.run(_filter(request), _query(request).limit)
+        return StreamingResponse(lines, headers={"X-Accel-Buffering": "no"}, media_type="application/jsonl")
 
     async def change_one(action: Action, request: Request) -> Response:
         query, key = _query(request), request.query_params.get("key") or request.path_params["key"]
@@ -105,6 +112,7 @@ def key_routes(keys: KeyAdmin, log: Log) -> list[Route]:
     return [
         Route("/fence", marks),
         Route("/fence/clear", clear, methods=["POST"]),
+        Route("/search", search),
         Route("/keys", read),
         Route("/keys/{key:key}", read),
         *(Route(f"/keys/{{key:key}}/{name}", partial(change_one, name), methods=["POST"]) for name in actions),
@@ -129,8 +137,9 @@ def _query(request: Request) -> _Query:
 def _filter(request: Request) -> Filter:
     query, labels = _query(request), request.query_params.getlist("label")
     return parse_filter(
-        state=query.state, route=query.route, status=query.status, since=query.since, labels=labels, caller=query.caller
-    )
+        state=query.state, route=query.route, status=query.status, path=query.path, since=query.since,
+        until=query.until, labels=labels, caller=query.caller,
+    )  # fmt: skip
 
 
 async def _body(request: Request, limit: int) -> bytes:

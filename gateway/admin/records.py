@@ -4,6 +4,7 @@ import asyncio
 import re
 import unicodedata
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -14,7 +15,8 @@ from gateway.admin.views import UNREADABLE, Declined, InDoubt, View, meta_of, re
 from gateway.config.schema import StoreSettings
 from gateway.core.claims import new_token
 from gateway.core.digest import key_digest
-from gateway.core.http.headers import BODILESS, Headers
+from gateway.core.http.headers import BODILESS, Headers, tokens, values_of
+from gateway.core.identity.content import unzip
 from gateway.core.identity.keys import header_key
 from gateway.core.life import OPERATOR_MAY, Change, State
 from gateway.core.records import FORMAT, REMOVE, TOKEN_OF, Record, StoredResponse, Update, encode
@@ -39,6 +41,11 @@ class Page(NamedTuple):
     following: str | None  # what to give as `after` for the next page
 
 
+@dataclass
+class Progress:
+    examined: int = 0  # records
+
+
 class KeyAdmin:
     def __init__(self, store: Store, settings: StoreSettings) -> None:
         self._store = store
@@ -46,10 +53,17 @@ class KeyAdmin:
         self._sealer = Sealer(settings.encryption_keys)
         self._marks = RouteMarks(store, settings.namespace)
 
-    async def search(self, wanted: Filter) -> AsyncGenerator[Record, None]:
+    async def search(self, wanted: Filter, progress: Progress | None = None) -> AsyncGenerator[Record, None]:
         """In no order."""
-        lapsed = []
-        async for record in self._store.scan(self._namespace, wanted.state):
+        lapsed, counted = [], progress or Progress()
+
+        def may_skip(record: Record) -> bool:
+            skipped = not wanted.matches(record)
+            counted.examined += skipped
+            return skipped
+
+        async for record in self._store.scan(self._namespace, wanted.state, None if wanted == Filter() else may_skip):
+            counted.examined += 1
             if record.grace:
                 lapsed.append(record)
             elif wanted.matches(record):
@@ -58,12 +72,12 @@ class KeyAdmin:
             if wanted.matches(record):
                 yield record
 
-    async def page(self, wanted: Filter, *, after: str, limit: int) -> Page:
+    async def page(self, wanted: Filter, *, after: str, limit: int, progress: Progress | None = None) -> Page:
         """Oldest first. Each page looks at every record in the state, and keeps only its own."""
         if not re.fullmatch(r"start|[0-9]{15}-[0-9a-f]{48}", after):
             raise Declined("invalid", "`after` is the word start, or what the page before has given")
         total, kept = 0, list[Record]()
-        async for record in self.search(wanted):
+        async for record in self.search(wanted, progress):
             total += 1
             if after == "start" or _place(record) > after:
                 kept.append(record)
@@ -213,10 +227,22 @@ def resolution(status: int, headers: Headers, body: bytes) -> SuppliedResponse:
         raise Declined("invalid", f"The body may have at most {MAX_RESOLUTION:,} bytes")
     if _JSON_IN_UTF_16.match(body):
         raise Declined("invalid", "The body is JSON in UTF-16, which clients can't read. Save it as UTF-8")
+    if body and (codings := sorted(tokens(values_of(headers, b"content-encoding")) - {b"identity", b""})):
+        _refuse_unless_encoded(body, codings)
     try:
         return given(status, headers, _BOM_OF_JSON.sub(b"", body))
     except ValueError as error:
         raise Declined("invalid", str(error)) from None
+
+
+def _refuse_unless_encoded(body: bytes, codings: list[bytes]) -> None:
+    """Compressed bytes are hardly ever text."""
+    is_text = body.decode(errors="replace").encode() == body
+    if is_text or (codings in ([b"gzip"], [b"x-gzip"]) and unzip(body, 16 * MAX_RESOLUTION) is None):
+        coding = b", ".join(codings).decode(errors="replace")
+        raise Declined(
+            "invalid", f"The body is not in {coding}, so no client could read it. Leave out Content-Encoding"
+        )
 
 
 def _place(record: Record) -> str:

@@ -1,15 +1,16 @@
 """`oncegate keys`: works straight on the store, with or without a running gateway."""
 
+import asyncio
 import json
 import sys
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Annotated
 
 import typer
 
 from gateway.admin.filters import Filter, parse_filter
-from gateway.admin.records import MAX_RESOLUTION, Action, KeyAdmin, resolution
+from gateway.admin.records import MAX_RESOLUTION, Action, KeyAdmin, Progress, resolution
 from gateway.admin.views import view
 from gateway.cli import changes
 from gateway.cli.common import Config, HeaderLines, Json, Store, fail, headers_from, read_file
@@ -31,8 +32,29 @@ Route = Annotated[str | None, typer.Option(metavar="NAME", help="Only this route
 Since = Annotated[
     str | None, typer.Option(metavar="TIME", help="Only those first seen since 15m, or 2026-12-31T15:04.")
 ]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Only those first seen up to such a time.")]
+PathPattern = Annotated[
+    str | None, typer.Option("--path", metavar="PATTERN", help="Only those on this path, such as /orders/7/**.")
+]
 Label = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only those with this label.")]
 Caller = Annotated[str | None, typer.Option(metavar="ID", help="Only this caller's, as `show` names it.")]
+
+
+@asynccontextmanager
+async def _shown(progress: Progress) -> AsyncIterator[None]:
+    """On a terminal, in a line that the next one overwrites."""
+
+    async def keep_showing() -> None:
+        while sys.stderr.isatty():
+            await asyncio.sleep(1)
+            print(f"{progress.examined:,} records read. Ctrl-C stops.", end="\r", file=sys.stderr, flush=True)
+
+    showing = asyncio.create_task(keep_showing())
+    try:
+        yield
+    finally:
+        showing.cancel()
+        print("\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
 
 
 @app.command("list")
@@ -40,7 +62,9 @@ def list_keys(
     state: InState = None,
     status: Status = None,
     route: Route = None,
+    path: PathPattern = None,
     since: Since = None,
+    until: Until = None,
     label: Label = None,
     caller: Caller = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many.")] = None,
@@ -53,25 +77,38 @@ def list_keys(
     as_json: Json = False,
 ) -> None:
     """List records."""
+    progress = Progress()
 
     async def paged(keys: KeyAdmin, wanted: Filter) -> AsyncGenerator[Record, None]:
-        page = await keys.page(wanted, after=after or "start", limit=limit or sys.maxsize)
+        page = await keys.page(wanted, after=after or "start", limit=limit or sys.maxsize, progress=progress)
         for record in page.records:
             yield record
         if page.following:
             print(f"{page.total:,} records match. For the next page, add --after {page.following}", file=sys.stderr)
 
     async def work(keys: KeyAdmin) -> None:
-        wanted = parse_filter(state=state, route=route, status=status, since=since, labels=label or [], caller=caller)
+        wanted = parse_filter(
+            state=state,
+            route=route,
+            status=status,
+            path=path,
+            since=since,
+            until=until,
+            labels=label or [],
+            caller=caller,
+        )
         count, in_order = 0, after or state in (State.UNKNOWN, State.IN_FLIGHT)
-        async with aclosing(paged(keys, wanted) if in_order else keys.search(wanted)) as records:
+        async with (
+            aclosing(paged(keys, wanted) if in_order else keys.search(wanted, progress)) as records,
+            _shown(progress),
+        ):
             async for record in records:
                 if as_json:
                     print(",\n" if count else "[\n", json.dumps(view(record)), end="")
                 else:
                     if not count:
                         print(LIST_HEAD)
-                    print_line(view(record))
+                    print_line(view(record), with_request=bool(path or until))
                 count += 1
                 if count == limit and not in_order:
                     break
@@ -116,7 +153,9 @@ def _add_command(action: Action, summary: str) -> None:
         state: InState = None,
         status: Status = None,
         route: Route = None,
+        path: PathPattern = None,
         since: Since = None,
+        until: Until = None,
         label: Label = None,
         caller: Caller = None,
         yes: Yes = False,
@@ -127,7 +166,16 @@ def _add_command(action: Action, summary: str) -> None:
     ) -> None:
         async def work(keys: KeyAdmin) -> None:
             labels, manner = label or [], changes.Manner(yes, as_json)
-            wanted = parse_filter(state=state, route=route, status=status, since=since, labels=labels, caller=caller)
+            wanted = parse_filter(
+                state=state,
+                route=route,
+                status=status,
+                path=path,
+                since=since,
+                until=until,
+                labels=labels,
+                caller=caller,
+            )
             if (key is not None) + (lines is not None) + (wanted != Filter()) != 1 or (record_id and key is None):
                 fail("give exactly one of a key, --from and filters such as --state", 2)
             if key is not None:

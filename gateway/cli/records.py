@@ -25,10 +25,11 @@ _SETTLING = {
 _BODY_SHOWN = 4000
 
 
-def print_line(record: View) -> None:
+def print_line(record: View, *, with_request: bool) -> None:
+    request = f"  ({record['method']} {record['path']})" if with_request else ""
     labels = "".join(f"  {name}={value}" for name, value in record["labels"].items())
     start = f"{record['state']:<10} {record['status'] or '-':<6} {record['since'][:19]}Z {record['id']}"
-    print(printable(f"{start} {record['route']:<16} {record['key']}{labels}"))
+    print(printable(f"{start} {record['route']:<16} {record['key']}{request}{labels}"))
 
 
 def print_record(record: View, file: TextIO | None = None) -> None:

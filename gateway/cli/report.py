@@ -53,7 +53,7 @@ def report(
         for one in route["findings"]:
             lines += [f"  {one['count']:,} {one['what']}.", f"    {one['advice']}{':' if one['setting'] else '.'}"]
             lines += [f"      {part}" for part in (one["setting"] or "").splitlines()]
-            lines += [f"    For example: {_example(seen)}" for seen in one["examples"]]
+            lines += [f"    For example: {_example(seen)}" for seen in one["examples"][-3:]]
     if any(one["setting"] for route in routes for one in route["findings"]):
         lines.append(
             "Test the file with `oncegate check FILE`, and send the gateway a SIGHUP to apply it. If the gateway has "

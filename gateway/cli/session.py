@@ -21,7 +21,7 @@ from gateway.cli.records import print_record
 from gateway.config.loading import Sources
 from gateway.config.showing import printable
 from gateway.store.contract import StoreUnavailable
-from gateway.store.opening import make_store
+from gateway.store.opening import open_to_look
 from gateway.telemetry.log import now
 
 IN_DOUBT = 3  # an exit status
@@ -81,13 +81,8 @@ def with_store(
         )
 
     async def session() -> None:
-        judged = {"allow_volatile": True, "allow_eviction": True}  # that is the gateway's business
-        store = make_store(settings.model_copy(update=judged))
-        try:
-            await store.open()
+        async with open_to_look(settings) as store:
             await work(KeyAdmin(store, settings))
-        finally:
-            await store.close()
 
     try:
         asyncio.run(session())

@@ -41,7 +41,7 @@ _NESTED: dict[str, type[BaseModel]] = {
 VARIABLES: dict[str, tuple[str, ...]] = {
     "ONCEGATE_UPSTREAM": ("upstream", "url"),
     "ONCEGATE_STORE": ("store", "url"),
-    **{f"ONCEGATE_{name.upper()}": (name,) for name in ("listen", "workers", "trusted_proxies")},
+    **{f"ONCEGATE_{name.upper()}": (name,) for name in ("name", "listen", "workers", "trusted_proxies")},
     **{
         f"ONCEGATE_{section}_{name}".upper(): (section, name)
         for section, model in SECTIONS.items()

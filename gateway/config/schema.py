@@ -4,12 +4,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gateway.config import certificates
 from gateway.config.presets import PRESETS, WEBHOOKS
 from gateway.config.rule_schema import RuleSettings
-from gateway.config.store_url import PostgresUrl, RedisUrl, parse_store_url
+from gateway.config.store_url import PostgresUrl, RedisUrl, parse_store_url, with_password_file
 from gateway.config.upstream_schema import Upstream
 from gateway.config.values import (
     HOST,
@@ -60,7 +60,10 @@ class Limits(Section):
     )
     max_header_size: Annotated[int, size("1KiB", "1MiB")] = setting("64KiB", "The request line and headers together.")
     max_in_flight: Annotated[int, whole(1, 1_000_000)] = setting(
-        10000, "Requests in one worker. Past it, `overloaded`."
+        10000, "Requests in one worker, apart from open streams. Past it, `overloaded`."
+    )
+    max_streams: Annotated[int, whole(1, 1_000_000)] = setting(
+        10000, "Open event streams and WebSockets in one worker. Past it, a GET that opens one gets `overloaded`."
     )
     drain: Annotated[float, duration("0s")] = setting("75s", "How long a stopping gateway works on what it has begun.")
 
@@ -77,6 +80,9 @@ class StoreSettings(Section):
         "sqlite:///oncegate.db",
         "Or `postgresql://`, `redis://`, `rediss://`, `redis+sentinel://`, `redis+cluster://`. "
         "The default is only for [a trial](stores.md#naming-the-store).",
+    )
+    password_file: File | None = setting(
+        None, "A file that holds the store's password. It is read for each new connection, so the password can change."
     )
     namespace: Annotated[str, matching(r"[A-Za-z0-9_.:-]{1,64}", "1 to 64 letters, digits and _ . : -")] = setting(
         DEFAULT_NAMESPACE, "Gateways with the same namespace share their keys."
@@ -97,13 +103,22 @@ class StoreSettings(Section):
 
     @cached_property
     def location(self) -> Path | RedisUrl | PostgresUrl:
-        return parse_store_url(self.url)
+        location = parse_store_url(self.url)
+        return with_password_file(location, self.password_file) if self.password_file else location
+
+    @field_validator("password_file")
+    @classmethod
+    def _fits_the_url(cls, file: Path | None, info: ValidationInfo) -> Path | None:
+        if file and "url" in info.data:
+            with_password_file(parse_store_url(info.data["url"]), file)
+        return file
+
+
+Name = Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,100}", "1 to 100 characters on one line")]
 
 
 class RouteSettings(RuleSettings):
-    name: Annotated[str, matching(r"[^\x00-\x1f\x7f]{1,100}", "1 to 100 characters on one line")] | None = setting(
-        None, "The label in metrics and logs. By default, the host and path as written here."
-    )
+    name: Name | None = setting(None, "The label in metrics and logs. By default, the host and path as written here.")
     path: Annotated[str, checked(parse_pattern)] = Field(
         description="`{name}` matches one segment or a part of one, and a final `/**` any rest."
     )
@@ -132,6 +147,7 @@ class RouteSettings(RuleSettings):
 
 
 class Settings(Section):
+    name: Name | None = setting(None, "What the console calls this gateway. By default, the host's name.")
     listen: ListenAddress = setting("127.0.0.1:8080", "Where clients connect. Port 0 picks a free one.")
     workers: Annotated[int, whole(1, 256)] = setting(1, "Processes that serve requests. Each uses up to one core.")
     upstream: Upstream = Field(description="The API behind the gateway.")

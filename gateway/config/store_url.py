@@ -21,6 +21,7 @@ class Login:
     password: str | None
     db: int
     tls: dict[str, str] | None
+    password_file: Path | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +38,8 @@ class RedisUrl:
 class PostgresUrl:
     dsn: str
     shown: str  # without credentials
+    has_password: bool = False
+    password_file: Path | None = None
 
 
 def parse_store_url(url: str) -> Path | RedisUrl | PostgresUrl:
@@ -88,6 +91,31 @@ def parse_store_url(url: str) -> Path | RedisUrl | PostgresUrl:
     return RedisUrl(_MODES[mode], addresses, login, service, sentinel_login, f"{scheme}://{location}")
 
 
+def with_password_file(location: Path | RedisUrl | PostgresUrl, file: Path) -> RedisUrl | PostgresUrl:
+    if isinstance(location, Path):
+        raise ValueError("is for Redis and PostgreSQL, and store.url names a SQLite file")
+    if location.login.password if isinstance(location, RedisUrl) else location.has_password:
+        raise ValueError("store.url has a password too: take it out of there")
+    try:
+        password_in(file)
+    except OSError as error:
+        raise ValueError(str(error)) from None
+    if isinstance(location, RedisUrl):
+        return replace(location, login=replace(location.login, password_file=file))
+    return replace(location, password_file=file)
+
+
+def password_in(file: Path) -> str:
+    """Raises OSError, which never quotes it."""
+    try:
+        password = file.read_text("utf-8-sig").strip("\r\n")
+    except UnicodeError:
+        password = ""
+    if not password or "\n" in password or "\0" in password:
+        raise OSError(f"{file} must hold the password alone, on one line and in UTF-8")
+    return password
+
+
 def _postgres(rest: str) -> PostgresUrl:
     """libpq reads it, as it does for psql."""
     if not find_spec("psycopg"):
@@ -109,7 +137,7 @@ def _postgres(rest: str) -> PostgresUrl:
     if not all(port.isdecimal() for port in ports if port) or any("@" in host[1:] for host in hosts):
         raise ValueError("each server must be written as host or host:port. Percent-encode any @ or / in the password")
     shown = ",".join(f"{host}:{port}" if port else host for host, port in zip(hosts, cycle(ports), strict=False))
-    return PostgresUrl(dsn, f"postgresql://{shown}/{options.get('dbname', '')}")
+    return PostgresUrl(dsn, f"postgresql://{shown}/{options.get('dbname', '')}", "password" in options)
 
 
 def _address(text: str, default_port: int) -> RedisAddress:

@@ -15,6 +15,7 @@ from gateway.config.values import (
     NOT_EMPTY,
     VALUE,
     File,
+    Flag,
     Section,
     check_http_url,
     checked,
@@ -86,6 +87,10 @@ class UpstreamSettings(Section):
     key_file: File | None = setting(None, "Its private key, unless `cert_file` holds it.")
     host_header: Annotated[str, matching(f"(?:{HOST})(?::[0-9]+)?", "preserve, upstream or a host name")] | None = (
         setting(None, "`preserve` (the default for http), `upstream` (the default for https), or a name to send.")
+    )
+    forwarded_headers: Flag = setting(
+        True,
+        "`false` sends no `X-Forwarded-*`, `Forwarded`, `X-Real-IP` or `Via`, for [someone else's API](outbound.md).",
     )
     keep_alive: Annotated[float, duration("0s")] = setting(
         "1s",

@@ -170,7 +170,8 @@ class Attempt:
             extra += b"Oncegate-Attempt: %b\r\n" % self._fence_id
             if facts.identity.generated and b"idempotency-key" not in request.fields:
                 extra += b"Idempotency-Key: %b\r\n" % facts.identity.key.encode()
-        exchange = Exchange(self._keyed.upstream.head_for(request, extra), content, may_send=self._lease.holds)
+        head = self._keyed.upstream.head_for(request, extra)
+        exchange = Exchange(head, content, may_send=self._lease.holds, rules=self._rules)
         # Only with credentials of its own may it use a signed-in connection, or its record would be nobody's.
         if (credentials := request.fields.get(b"authorization")) and signs_in(credentials):
             exchange.sign_in_for(self._sink.client.owner)

@@ -1,6 +1,7 @@
 """Where a response goes, and the two ways in which a streamed one gets there."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 
@@ -10,31 +11,44 @@ from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core.calls import Call
 from gateway.core.errors.rendering import render
 from gateway.core.http import cors
-from gateway.core.http.headers import Headers, from_lines, to_lines
+from gateway.core.http.headers import Headers, from_lines, to_lines, values_of
 from gateway.core.problems import Problem
 from gateway.core.rules import Rules
+from gateway.engine.places import Places
 from gateway.http.asgi import Client
 from gateway.http.client.exchange import Exchange
 from gateway.telemetry.trace import Trace
 
 # Python's httpx gives up after five seconds of silence by default.
 _KEEP_ALIVE_EVERY = 3.0
+_IS_EVENTS = re.compile(rb"\s*text/event-stream", re.IGNORECASE)
 _OF_A_STREAM = [(b"Content-Type", b"text/event-stream"), (b"Cache-Control", b"no-store"), (b"X-Accel-Buffering", b"no")]
 
 
 class ResponseSink(msgspec.Struct, gc=False):
     client: Client
     _trace: Trace
-    # For the gateway's own answers:
     request_id: str = ""
+    places: Places | None = None
+    is_stream: bool = False  # it has moved to the places for those
+    # For the gateway's own answers:
     rules: Rules | None = None
     reword: Callable[[Problem], Problem] | None = None
     call: Call | None = None
     started: bool = False
     is_between_events: bool = False  # its response has begun as an event stream, which an answer of ours can still end
 
+    def find_a_place(self, status: int, headers: Headers) -> bool:
+        """False for a stream that has to keep its place among the requests, since there are too many."""
+        kinds = values_of(headers, b"content-type")
+        if self.places and not self.is_stream and (status == 101 or any(map(_IS_EVENTS.match, kinds))):
+            self.is_stream = self.places.move_to_streams()
+            return self.is_stream
+        return True
+
     def start(self, status: int, headers: Headers) -> Awaitable[None]:
         """The head goes out with the first `write`."""
+        self.find_a_place(status, headers)
         self.started = True
         self._trace.status = status
         return self.client.send({"type": "http.response.start", "status": status, "headers": headers})

@@ -16,6 +16,7 @@ from gateway.core.http.headers import no_content, to_lines
 from gateway.core.http.request import parse_request
 from gateway.core.problems import Problem
 from gateway.engine.engine import Engine, NoStore
+from gateway.engine.places import Places
 from gateway.engine.sink import ResponseSink
 from gateway.http.asgi import Client, Receive, Scope, Send
 from gateway.proxy.asgi_adapter import AsgiClient
@@ -43,12 +44,11 @@ class Proxy:
         self, routes: RouteTable, *, engine: Engine, body_worker: BodyWorker, reporter: Reporter, limits: Limits
     ) -> None:
         self.routes = routes
-        self.in_flight = 0
+        self.places = Places(limits.max_in_flight, limits.max_streams)
         self._engine = engine
         self._body_worker = body_worker
         self._report = reporter.add
         self._traces_steps = reporter.export is not None
-        self._max_in_flight = limits.max_in_flight
         self._budget = UploadBudget(limits.max_upload_disk)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,9 +64,9 @@ class Proxy:
         trace = Trace(DEFAULT_ROUTE, request_id, self._report, monotonic(), client.head.method)
         if self._traces_steps:
             trace.steps = []
-        sink = ResponseSink(client, trace, request_id)
+        sink = ResponseSink(client, trace, request_id, places := self.places)
         request = upload = None
-        self.in_flight += 1
+        places.requests += 1
         try:
             routes = self.routes
             request = parse_request(client.head, routes.peer(*client.origin), request_id)
@@ -84,7 +84,7 @@ class Proxy:
             if rules.keep_delivered is not None:
                 client.take_half_closing_for_leaving()
             # A call is read first, since it can only be refused under its id.
-            full = self.in_flight > self._max_in_flight and not self._budget.free_a_place()
+            full = places.requests > places.max_requests and not self._budget.free_a_place()
             if full and not (rules.identity.protocol and request.method in rules.methods and rules.mode == "enforce"):
                 raise messages.overloaded("has too many requests in flight")
             if rules.prefix or rules.reserved:
@@ -146,7 +146,10 @@ class Proxy:
             logger.exception("A request failed inside the gateway")
             await sink.refuse(Problem("internal_error", "The gateway failed. Give the operator this request id."))
         finally:
-            self.in_flight -= 1
+            if sink.is_stream:
+                places.streams -= 1
+            else:
+                places.requests -= 1
             if upload and upload.on_disk:
                 upload.close()
             trace.finish()

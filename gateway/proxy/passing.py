@@ -44,7 +44,7 @@ class Forwarding:
             request = self._as_forwarded(request)
         framing: Framing = "tunnel" if request.websocket else "chunked" if request.chunked else "length"
         self.exchange = Exchange(route.upstream.head_for(request, _FRAMING_HEADERS[framing]), b"", framing=framing)
-        self.exchange.on_interim = sink.client.inform
+        self.exchange.on_interim, self.exchange.rules = sink.client.inform, route.rules
         owner, credentials = sink.client.owner, request.fields.get(b"authorization")
         if credentials and signs_in(credentials):
             self.exchange.sign_in_for(owner)
@@ -85,6 +85,9 @@ class Forwarding:
                 return
             sink.client.on_leave = self._note_leaving if observed else exchange.abort
             status = exchange.status
+            # Any other method may have acted, so its response is not thrown away.
+            if not sink.find_a_place(status, exchange.headers) and self._request.method == "GET":
+                raise messages.overloaded("has too many open streams")
             await sink.start(status, exchange.headers + _UPGRADE if status == 101 else exchange.headers)
             await stream(exchange, sink, rules.give_up_after)
         except ResponseCut:
@@ -121,7 +124,7 @@ class Forwarding:
                 await sleep(_DYING_FOR)
                 if client.gone:
                     raise ClientLeft
-                self.exchange = Exchange(exchange.head, b"")
+                self.exchange = Exchange(exchange.head, b"", rules=rules)
                 self.exchange.on_interim = exchange.on_interim
                 self._sink.reword, held_since, may_resend = _after_a_lost_read, 0.0, False
             else:

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import ipaddress
 from functools import lru_cache, partial
+from ipaddress import IPv4Network, IPv6Network, ip_address
 from math import inf
 from time import monotonic
 
@@ -42,9 +42,12 @@ class Route(msgspec.Struct, frozen=True):
 
 
 class RouteTable:
-    def __init__(self, settings: Settings, before: "RouteTable | None" = None) -> None:
+    def __init__(
+        self, settings: Settings, before: "RouteTable | None" = None, compiled: list[Plan] | None = None
+    ) -> None:
+        """It touches no event loop, so a thread may build it. `compiled` saves making the settings' plans again."""
         self.trusted_proxies = settings.trusted_proxies
-        self.peer = lru_cache(maxsize=1024)(self._peer)
+        self.peer = lru_cache(maxsize=1024)(partial(_peer, settings.trusted_proxies))
         self._upstreams: dict[UpstreamSettings | str, Upstream] = {}
         self._askers: dict[object, AuthCallers] = {}
         self._key_sets: dict[str, KeySet] = {}
@@ -53,13 +56,14 @@ class RouteTable:
         self._checks: dict[object, tuple[float, asyncio.Task[None]]] = {}
         self._older_routes: list[OlderRoute] = []
         routes = []
-        for plan in plans(settings):
+        for plan in compiled or plans(settings):
             if plan.upstream not in self._upstreams:
                 self._upstreams[plan.upstream] = Upstream(plan.upstream, before.upstreams if before else ())
             self._older_routes.append(plan.older_route)
             routes.append((plan.pattern, self._route(plan, before)))
         self.rules = [route.rules for _, route in routes]
         self._guessing = {route.upstream for _, route in routes if not route.rules.empty_body_stated}
+        self.observing = {rules.route for rules in self.rules if rules.mode == "observe"}
         self.names = [rules.route for rules in self.rules]
         matcher = Matcher(routes[:-1], routes[-1][1], respelt=partial(msgspec.structs.replace, respelt=True))
         self.match, self.match_exactly = matcher.match, matcher.match_exactly
@@ -110,12 +114,6 @@ class RouteTable:
             self._upstreams[endpoint] = Upstream.serving(endpoint)
         return self._upstreams[endpoint]
 
-    def _peer(self, address: str, scheme: str) -> Peer:
-        trusted = False
-        with contextlib.suppress(ValueError):  # another ASGI server may listen on a Unix socket
-            trusted = any(ipaddress.ip_address(address) in network for network in self.trusted_proxies)
-        return Peer(address.encode() or b"unknown", scheme.encode(), trusted)
-
     def start(self) -> None:
         """Begins the background work, once it is sure that this table will be used."""
         self.watch_upstreams()
@@ -148,3 +146,10 @@ class RouteTable:
         for url, key_set in self._key_sets.items():
             if not successor or url not in successor._key_sets:
                 key_set.retire()
+
+
+def _peer(proxies: list[IPv4Network | IPv6Network], address: str, scheme: str) -> Peer:
+    trusted = False
+    with contextlib.suppress(ValueError):  # another ASGI server may listen on a Unix socket
+        trusted = any(ip_address(address) in network for network in proxies)
+    return Peer(address.encode() or b"unknown", scheme.encode(), trusted)

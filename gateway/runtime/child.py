@@ -1,16 +1,19 @@
 """A worker process, and its channel. It does what the main process says, and drains when that has gone."""
 
 import asyncio
+import contextlib
 import logging
 import pickle
 import signal
 import socket
 import sys
+from functools import partial
 from typing import Any
 
 import uvloop
 
 from gateway.aio.tasks import Tasks
+from gateway.aio.threads import beside_the_loop
 from gateway.runtime.worker import Worker
 from gateway.telemetry.log import Log
 
@@ -45,25 +48,31 @@ class Channel:
 
 
 async def _obey(channel: Channel, worker: Worker, stop: asyncio.Event) -> None:
+    tasks, reloading = Tasks(), asyncio.Lock()
+
+    async def answer(number: int, command: str, *arguments: Any) -> None:
+        try:
+            # Reloads keep their order. A long one must not make the worker look silent.
+            async with reloading if command == "reload" else contextlib.nullcontext():
+                result = await _carry_out(command, arguments, worker, stop)
+        except Exception as error:
+            logging.getLogger("gateway").exception("A worker failed at %r", command)
+            result = repr(error)  # a reload takes any text for a failure
+        channel.send(number, result)
+
     try:
         while message := await channel.receive():
-            number, command, *arguments = message
-            try:
-                answer = await _carry_out(command, arguments, worker, stop)
-            except Exception as error:
-                logging.getLogger("gateway").exception("A worker failed at %r", command)
-                answer = repr(error)  # a reload takes any text for a failure
-            channel.send(number, answer)
+            tasks.spawn(answer(*message))
     finally:
         stop.set()  # the main process replaces a worker that can't hear it
 
 
-async def _carry_out(command: str, arguments: list[Any], worker: Worker, stop: asyncio.Event) -> object:
+async def _carry_out(command: str, arguments: tuple[Any, ...], worker: Worker, stop: asyncio.Event) -> object:
     if command == "metrics":
         return await worker.metrics(*arguments)
     if command == "reload":
         try:
-            await worker.reload(*arguments)
+            await worker.reload(await beside_the_loop(partial(pickle.loads, *arguments)))
         except ValueError as error:
             return str(error)
     elif command == "hurry":

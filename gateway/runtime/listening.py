@@ -65,11 +65,14 @@ class Server:
 _RESERVED = 96
 # Two client connections, one to the upstream, a request's body and a response's.
 _FILES_PER_REQUEST = 5
+# A client's connection, the upstream's, and a recording.
+_FILES_PER_STREAM = 3
 
 
 class Capacity(NamedTuple):
     requests: int
-    connections: int  # twice as many, so that a full worker can still say `overloaded`
+    streams: int
+    connections: int  # two for each request, so that a full worker can still say `overloaded`
 
 
 def raise_file_limit() -> None:
@@ -82,6 +85,9 @@ def raise_file_limit() -> None:
 
 def capacity(limits: Limits) -> Capacity:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    room = limits.max_in_flight * 2000 if files == resource.RLIM_INFINITY else files - _RESERVED
+    room = 2**40 if files == resource.RLIM_INFINITY else files - _RESERVED
+    for_streams = max(room - limits.max_in_flight * _FILES_PER_REQUEST, room // 4)
+    streams = max(min(limits.max_streams, for_streams // _FILES_PER_STREAM), 1)
+    room -= streams * _FILES_PER_STREAM
     requests = max(min(limits.max_in_flight, room // _FILES_PER_REQUEST), 1)
-    return Capacity(requests, max(min(max(2 * requests, 1000), room - 3 * requests), 8))
+    return Capacity(requests, streams, streams + max(min(max(2 * requests, 1000), room - 3 * requests), 8))

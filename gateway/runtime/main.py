@@ -5,18 +5,23 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from gateway import __version__
 from gateway.admin.app import make_admin
 from gateway.admin.conditions import Conditions
+from gateway.admin.keys import key_routes
 from gateway.admin.records import KeyAdmin
+from gateway.admin.searching import Searches
 from gateway.aio.tasks import Tasks
+from gateway.aio.threads import beside_the_loop
 from gateway.config.document import ConfigError
 from gateway.config.loading import Sources, reloaded
-from gateway.config.routing import plans
+from gateway.config.routing import Plan, plans
 from gateway.config.store_url import RedisUrl
 from gateway.runtime.listening import Server, StartError, bind, capacity, raise_file_limit, url_of
 from gateway.runtime.settling import Settling
@@ -47,7 +52,13 @@ class Gateway:
         kind = "sqlite" if isinstance(location, Path) else "redis" if isinstance(location, RedisUrl) else "postgresql"
         self.health = Health(kind, loaded_at=time.time())
         self.conditions = Conditions()
-        self.rules = [plan.rules for plan in plans(self._settings)]
+        self.name, self.started = self._settings.name or socket.gethostname(), time.time()
+        self._describe(plans(self._settings))
+
+    def _describe(self, compiled: list[Plan]) -> None:
+        self.rules, self.health.routes_of = [plan.rules for plan in compiled], {}
+        for plan in compiled:
+            self.health.routes_of.setdefault(plan.upstream.shown, []).append(plan.rules.route)
 
     async def run(self, on_started: Callable[[str, str], Awaitable[None]] | None = None) -> None:
         """Serves until a signal. `on_started` gets the URLs of the two ports."""
@@ -75,7 +86,8 @@ class Gateway:
                 self._settling = Settling(store, settings, self.health)
                 stack.push_async_callback(self._settling.close)
 
-            admin = Server(make_admin(self, KeyAdmin(store, settings.store), settings.admin.token, self._log))
+            key_commands = key_routes(KeyAdmin(store, settings.store), Searches(settings.store), self._log)
+            admin = Server(make_admin(self, key_commands, settings.admin.token))
             await admin.start(admin_listener)
             stack.push_async_callback(admin.stop)
             watch_store(store, guard, settings.store, self.health, self._tasks)
@@ -130,7 +142,7 @@ class Gateway:
         assert self._workers and self._settling
         metrics, settling = await asyncio.gather(self._workers.metrics(probe), self._settling.snapshot())
         self.health.workers, self.health.worker_restarts = self._workers.serving, self._workers.restarts
-        self.health.workers_silent = self._workers.silent
+        self.health.workers_silent = list(self._workers.silent)
         metrics.add(settling)
         self.conditions.note(report := Report(metrics, self.health))
         return report
@@ -146,14 +158,17 @@ class Gateway:
         async with self._reloading:
             assert self._workers and self._settling
             try:
-                settings, need_restart = reloaded(self._settings, await asyncio.to_thread(self._sources.load))
-                await self._workers.reload(settings)
-                self._settling.reload(settings)
+                settings, need_restart = reloaded(self._settings, await beside_the_loop(self._sources.load))
+                compiled = await beside_the_loop(partial(plans, settings))
+                to_settle = await beside_the_loop(partial(self._settling.routes_for, settings, compiled))
+                await self._workers.reload(settings, compiled)
+                self._settling.use(to_settle)
             except (ConfigError, ValueError) as error:
                 self.health.reload_error = str(error)
                 event("reload_failed", f"The reload failed, and the old rules run on:\n{error}", logging.ERROR)
                 raise error if isinstance(error, ConfigError) else ConfigError([str(error)]) from None
-            self._settings, self.rules = settings, [plan.rules for plan in plans(settings)]
+            self._settings = settings
+            self._describe(compiled)
             self.health.reload_error = None
             self.health.loaded_at = time.time()
             self.health.restart_needed = need_restart

@@ -30,14 +30,14 @@ class Service:
         self._reporter = Reporter(log, self._metrics, self._spans.export if self._spans else None)
         self.store = make_store(settings.store)
         storage = MeteredStore(self.store, Sealer(settings.store.encryption_keys), self._metrics)
-        places = capacity(settings.limits).requests
+        places, streams, _ = capacity(settings.limits)
         self.engine = Engine(storage, settings, self._metrics, max_in_flight=places)
         self.proxy = Proxy(
             RouteTable(settings),
             engine=self.engine,
             body_worker=self._body_worker,
             reporter=self._reporter,
-            limits=settings.limits.model_copy(update={"max_in_flight": places}),
+            limits=settings.limits.model_copy(update={"max_in_flight": places, "max_streams": streams}),
         )
         self._metrics.expect(self.proxy.routes.names)
         self.proxy.routes.start()
@@ -56,17 +56,18 @@ class Service:
         self._reporter.flush()
         snapshot = Metrics()
         snapshot.add(self._metrics)
-        snapshot.in_flight = self.proxy.in_flight
+        snapshot.in_flight, snapshot.streams = self.proxy.places.requests, self.proxy.places.streams
         snapshot.waiting = self.engine.duplicates.count
         snapshot.holding = len(self.engine.outage_queue)
         snapshot.examining = self._body_worker.count
         snapshot.pending_writes = len(self.engine.leases.pending_writes)
         snapshot.store_refusal = self.engine.claimer.refusal
-        snapshot.observing = {rules.route for rules in self.proxy.routes.rules if rules.mode == "observe"}
+        snapshot.observing = self.proxy.routes.observing
         for upstream in self.proxy.routes.upstreams:
             for group in upstream.groups:
                 for name, state in group.states().items():
                     snapshot.add_instance(name, state)
+                    snapshot.peers_of.setdefault(upstream.shown, set()).add(name)
         snapshot.resenders = self.proxy.routes.resenders
         snapshot.fences = self.proxy.routes.fences.troubles()
         return snapshot

@@ -5,6 +5,7 @@ import contextlib
 from time import monotonic
 
 from gateway.aio.tasks import Tasks
+from gateway.config.routing import Plan
 from gateway.config.schema import Settings
 from gateway.core.settling import LookupRule
 from gateway.engine.metered_store import MeteredStore
@@ -35,12 +36,14 @@ class Settling:
         )
         self._background = BackgroundSettler(store, settler, settings.store.namespace)
         self._routes: RouteTable | None = None
-        self.reload(settings)
+        self.use(self.routes_for(settings))
 
-    def reload(self, settings: Settings) -> None:
-        before = self._routes
+    def routes_for(self, settings: Settings, compiled: list[Plan] | None = None) -> RouteTable | None:
         settles = any(rules.settle != "off" for rules in (settings.defaults, *settings.routes))
-        self._routes = RouteTable(settings, before) if settles else None
+        return RouteTable(settings, self._routes, compiled) if settles else None
+
+    def use(self, routes: RouteTable | None) -> None:
+        before, self._routes = self._routes, routes
         if before:
             before.retire()
         self._background.reloaded_at = monotonic()

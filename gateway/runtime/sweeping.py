@@ -56,6 +56,7 @@ async def _keep_beating(store: Store, guard: NamespaceGuard, settings: StoreSett
         elif not trouble and not health.store_up:
             event("store_up", "The store is up")
         health.store_up, health.store_trouble, health.store_fullness = not trouble, trouble, store.fullness
+        health.missing_replicas = store.missing_replicas
         await asyncio.sleep(min(settings.lease / 2, _BEAT_EVERY))
 
 

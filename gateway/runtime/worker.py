@@ -8,7 +8,9 @@ import socket
 from functools import partial
 from time import monotonic
 
+from gateway.aio.threads import beside_the_loop
 from gateway.config.certificates import renew, server_context
+from gateway.config.routing import Plan
 from gateway.config.schema import Settings
 from gateway.http.server.connection import ClientConnection, ServerState
 from gateway.http.server.handshakes import TlsAcceptor
@@ -21,7 +23,8 @@ from gateway.telemetry.metrics import Metrics
 
 
 class Worker:
-    restarts = silent = 0
+    restarts = 0
+    silent: tuple[int, ...] = ()
 
     def __init__(self, settings: Settings, log: Log) -> None:
         self._settings = settings
@@ -46,9 +49,9 @@ class Worker:
         gc.freeze()
         gc.set_threshold(50_000, 10, 10)
 
-    async def reload(self, settings: Settings) -> None:
+    async def reload(self, settings: Settings, compiled: list[Plan] | None = None) -> None:
         """Builds all that is new before it changes anything. Raises ValueError if a file has just changed."""
-        routes = RouteTable(settings, self._service.proxy.routes)
+        routes = await beside_the_loop(partial(RouteTable, settings, self._service.proxy.routes, compiled))
         if self._tls and settings.tls:
             renew(self._tls, settings.tls.cert_file, settings.tls.key_file)
         self._service.swap(routes)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import pickle
 import signal
 import socket
 import subprocess
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _RESTART_PAUSE = 0.25
 _SCRAPE_TIMEOUT = 2.0
-_RELOAD_TIMEOUT = 30.0
+_RELOAD_TIMEOUT = 120.0
 
 
 class _Child:
@@ -66,7 +67,9 @@ class WorkerPool:
         self._tasks = Tasks()
         self._draining = False
         self.restarts = 0
-        self.silent = 0  # workers that did not answer the last time that they were asked
+        self.silent: tuple[
+            int, ...
+        ] = ()  # the process ids of those that did not answer the last time that they were asked
 
     @property
     def serving(self) -> int:
@@ -121,22 +124,23 @@ class WorkerPool:
             await asyncio.wait(answers, timeout=seconds)
         return answers
 
-    async def reload(self, settings: Settings) -> None:
+    async def reload(self, settings: Settings, compiled: object = None) -> None:
+        """Each worker compiles the routes for itself."""
         before, self._settings = self._settings, settings
-        for answer in await self._ask_all(_RELOAD_TIMEOUT, "reload", settings):
+        for answer in await self._ask_all(_RELOAD_TIMEOUT, "reload", pickle.dumps(settings)):
             if failure := answer.result() if answer.done() else "a worker did not answer":
                 self._settings = before
-                await self._ask_all(0, "reload", before)  # all run the same rules, or none
+                await self._ask_all(0, "reload", pickle.dumps(before))  # all run the same rules, or none
                 raise ValueError(failure)
 
     async def metrics(self, probe: bool) -> Metrics:
-        serving = [child.serving for child in self._children]
+        serving = [child.serving and child.process.pid for child in self._children]
         answers = await self._ask_all(_SCRAPE_TIMEOUT, "metrics", probe)
-        self.silent = sum(started and not answer.done() for started, answer in zip(serving, answers, strict=True))
+        self.silent = tuple(pid for pid, answer in zip(serving, answers, strict=True) if pid and not answer.done())
         total = Metrics()
         total.add(self._departed)
         for child in self._children:
-            total.add(child.metrics)
+            total.add(child.metrics, gauges=child.process.pid not in self.silent)
         return total
 
     def hurry(self) -> None:

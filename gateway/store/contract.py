@@ -5,7 +5,7 @@ Times are in milliseconds.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -97,11 +97,19 @@ class Vitals(msgspec.Struct, frozen=True):
     evicted: dict[str, int] = {}  # how many keys each server has evicted
 
 
+MaySkip = Callable[[Record], bool]
+
+
 class Store(ABC):
     @property
     def fullness(self) -> float | None:
         """From 0 to 1, as of a few seconds ago. None where the store can't tell."""
         return None
+
+    @property
+    def missing_replicas(self) -> int:
+        """Of the primary that has lost the most, as of a few seconds ago."""
+        return 0
 
     @property
     def lost_connections(self) -> int:
@@ -156,8 +164,11 @@ class Store(ABC):
         """Every record of a key."""
 
     @abstractmethod
-    def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
-        """Records in no order: at least those in `state`. Running and unknown ones cost no full scan."""
+    def scan(self, namespace: str, state: State | None, may_skip: MaySkip | None = None) -> AsyncIterator[Record]:
+        """Records in no order: at least those in `state`. Running and unknown ones cost no full scan.
+
+        A store may show `may_skip` a completed record that lacks `expires`, and leave it out if that says so.
+        """
 
     async def scrub(self) -> None:  # noqa: B027
         """Removes what the store's own files still have of erased records, where it can."""

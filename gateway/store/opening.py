@@ -1,10 +1,23 @@
 """From settings to a store."""
 
+import contextlib
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from gateway.config.schema import StoreSettings
 from gateway.config.store_url import PostgresUrl
 from gateway.store.contract import Store
+
+
+@contextlib.asynccontextmanager
+async def open_to_look(settings: StoreSettings) -> AsyncIterator[Store]:
+    """For an operator's tools. Whether the store is fit for new keys is the gateway's business."""
+    store = make_store(settings.model_copy(update={"allow_volatile": True, "allow_eviction": True}))
+    try:
+        await store.open()
+        yield store
+    finally:
+        await store.close()
 
 
 def make_store(settings: StoreSettings) -> Store:

@@ -16,7 +16,16 @@ from msgspec.structs import replace
 from gateway.aio.tasks import gather_all
 from gateway.core.life import COMPLETED, LAPSED, RELEASED, RUNNING, UNFINISHED, Change, State, has_just_lapsed, state_of
 from gateway.core.records import ENDPOINT_SIZE, FORMAT, NO_ID_SCHEME, Claim, Record, Ref, Search, Update
-from gateway.store.contract import GRANTED, INLINE, WITHDRAWN_FOR, ClaimResult, Store, Unreadable, unreadable_record
+from gateway.store.contract import (
+    GRANTED,
+    INLINE,
+    WITHDRAWN_FOR,
+    ClaimResult,
+    MaySkip,
+    Store,
+    Unreadable,
+    unreadable_record,
+)
 
 FIRST = b""
 # The phases of rows that are no records. A withdrawn claim's has that claim's token as its slot.
@@ -255,7 +264,7 @@ class RowStore(Store):
     def load(self, ref: Ref) -> Awaitable[Record | None]:
         return self._submit(Operation(ref, lambda rows: rows.load(ref), whole=True), large=True)
 
-    async def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
+    async def scan(self, namespace: str, state: State | None, may_skip: MaySkip | None = None) -> AsyncIterator[Record]:
         running: set[Ref] = set()  # these move on in the index as they are renewed or lapse
         async for records in self._pages(namespace, unfinished=state in (State.IN_FLIGHT, State.UNKNOWN)):
             for record in records:

@@ -27,6 +27,7 @@ class Health:
     store_trouble: str | None = None
     store_reached: bool = False  # it has answered at least once
     store_fullness: float | None = None
+    missing_replicas: int = 0
     store_losses: dict[str, int] = field(default_factory=lambda: {"evicted": 0, "forgot": 0})
     counted: bool = False  # whether the next figures are up to date
     recounted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -40,7 +41,8 @@ class Health:
     loaded_at: float = 0.0
     restart_needed: list[str] = field(default_factory=list)  # the settings
     workers: int = 0
-    workers_silent: int = 0
+    workers_silent: list[int] = field(default_factory=list)  # their process ids
+    routes_of: dict[str, list[str]] = field(default_factory=dict)  # by their upstream's URLs
     worker_restarts: int = 0
     draining: bool = False
 
@@ -128,6 +130,8 @@ class Report(Collector):
 
         for name, text, value in (
             ("in_flight", "Requests being worked on, waiting ones included.", metrics.in_flight),
+            ("streams", "Open event streams and WebSockets.", metrics.streams),
+            ("store_replicas_missing", "Replicas that a Redis primary has lost.", health.missing_replicas),
             ("waiting", "Duplicates that wait for a first request.", metrics.waiting),
             ("holding", "Requests that wait for the upstream to accept connections.", metrics.holding),
             ("examining", "Large bodies that are being compared, or wait for it.", metrics.examining),

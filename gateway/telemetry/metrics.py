@@ -1,5 +1,6 @@
 """A worker's counts. They are plain numbers, which cost little and add up over processes."""
 
+import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from gateway.core.problems import KINDS
 from gateway.telemetry.observed import Observed, label_for
-from gateway.telemetry.trace import Trace
+from gateway.telemetry.trace import MAX_PATH, Trace
 
 OUTCOMES = (
     "executed", "replayed", "released", "passed", "held_back", "client_closed",
@@ -18,8 +19,13 @@ FAILURES = frozenset((
     "outcome_unknown", "outcome_pending", "upstream_unreachable", "upstream_timeout", "store_unavailable",
     "store_quota", "auth_unavailable", "overloaded", "internal_error",
 ))  # fmt: skip
+# The outcomes of requests that their client has to mend, or the route's rules.
+REFUSALS = frozenset((
+    "key_missing", "key_invalid", "key_reused", "caller_changed", "caller_unverified", "request_too_large",
+))  # fmt: skip
 # Seconds for which an upstream may say nothing before the console does.
 SILENT_AFTER = 5.0
+_REQUEST_ID = re.compile(rb"(?i)\r\nx-request-id: *([^\r]{0,200})")
 STORE_OPERATIONS = ("claim", "peek", "load", "renew", "complete", "release", "abandon", "settle")
 CLASSES = ("1xx", "2xx", "3xx", "4xx", "5xx")
 _CLASS_OF = {status: CLASSES[min(status // 100, 5) - 1] for status in range(100, 1000)}
@@ -57,9 +63,30 @@ class RouteCounts:
     overhead: Histogram = field(default_factory=Histogram)
 
 
+class Unanswered(NamedTuple):
+    """A route's requests that have waited too long, and the oldest of them."""
+
+    seconds: float
+    request: str  # its method and path
+    request_id: str
+    requests: int = 1
+
+    @classmethod
+    def of(cls, head: bytes, seconds: float) -> "Unanswered":
+        method, target, *_ = head[:MAX_PATH].decode("latin-1").split(" ", 2)
+        request_id = _REQUEST_ID.search(head)
+        return cls(
+            seconds, f"{method} {target.partition('?')[0]}", request_id[1].decode("latin-1") if request_id else ""
+        )
+
+
 class Silence(NamedTuple):
-    total: bool = False  # it has been asked for SILENT_AFTER, and has answered nothing
-    waiting: int = 0  # requests that have waited for longer
+    total: bool  # it has been asked for SILENT_AFTER, and has answered nothing
+    routes: dict[str, Unanswered]
+
+    def add(self, route: str, more: Unanswered) -> None:
+        ours = self.routes.get(route)
+        self.routes[route] = max(ours, more)._replace(requests=ours.requests + more.requests) if ours else more
 
 
 class InstanceState(NamedTuple):
@@ -85,6 +112,7 @@ class Metrics:
         self.audits = dict.fromkeys(("acted", "not_acted", "error"), 0)
         # Copied in at each scrape from the parts that keep these numbers.
         self.in_flight = 0
+        self.streams = 0
         self.waiting = 0
         self.holding = 0
         self.examining = 0
@@ -93,6 +121,7 @@ class Metrics:
         self.observing: set[str] = set()  # routes
         self.resenders: set[str] = set()  # proxies behind the gateway
         self.peers: dict[str, InstanceState] = {}
+        self.peers_of: dict[str, set[str]] = {}  # by the upstream's URLs
         self.fences: dict[str, FenceTrouble] = {}  # those whose last question failed, by URL
 
     def expect(self, routes: list[str]) -> None:
@@ -102,7 +131,9 @@ class Metrics:
 
     def add_instance(self, name: str, state: InstanceState) -> None:
         if ours := self.peers.get(name):
-            silence = Silence(ours.silence.total or state.silence.total, ours.silence.waiting + state.silence.waiting)
+            silence = Silence(ours.silence.total or state.silence.total, dict(ours.silence.routes))
+            for route, unanswered in state.silence.routes.items():
+                silence.add(route, unanswered)
             state = InstanceState(ours.trouble or state.trouble, ours.running + state.running, silence)
         self.peers[name] = state
 
@@ -155,6 +186,7 @@ class Metrics:
             self.settle_errors[by] += other.settle_errors[by]
         if gauges:
             self.in_flight += other.in_flight
+            self.streams += other.streams
             self.waiting += other.waiting
             self.holding += other.holding
             self.examining += other.examining
@@ -163,5 +195,6 @@ class Metrics:
             self.observing |= other.observing
             self.resenders |= other.resenders
             self.fences |= other.fences
+            self.peers_of |= other.peers_of
             for name, state in other.peers.items():
                 self.add_instance(name, state)

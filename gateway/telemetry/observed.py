@@ -19,7 +19,7 @@ FINDINGS = (
 )  # fmt: skip
 # Clients choose the names of their fields.
 _MAX_DETAILS, _MAX_TEXT = 100, 4000
-_EXAMPLES = 3
+_EXAMPLES = 10
 # Clients choose the names of tools too, where `tools` has a pattern.
 _MAX_TOOLS = 100
 

@@ -212,7 +212,7 @@ def test_a_steady_share_of_errors_is_a_steady_line(monkeypatch, rate):
             monkeypatch.setattr(failures, "monotonic", lambda second=second: second)
             counts.outcomes["executed"] += rate
             counts.failed += Counter({("executed", "5xx"): sum(rng.random() < share for _ in range(rate))})
-            spell = found.note(metrics).get("5xx")
+            spell = found.note(metrics).get(("5xx", "r"))
             levels.append(spell and spell.level)
         troubled = [level in ("warning", "failing") for level in levels[120:420]]
         assert len(list(itertools.groupby(troubled))) <= (3 if rate == 2 else 1), seed

@@ -124,7 +124,7 @@ def test_settling_from_the_page_on_a_phone_and_by_keyboard(launch, upstream, bro
     console["release"].send_keys(Keys.ENTER)
     console.says("confirm", "Release 60 keys?", "A retry will run")
     console.press(Keys.TAB, Keys.ENTER)
-    console.says("outcome", "Released 59 keys. 1 key was not changed by this. The record has changed")
+    console.says("outcome", "Released 59 keys. 1 key was not changed by this.", keys[1], "The record has changed")
     assert gateway.post(targets[keys[1]], keys[1]).replayed
     assert gateway.admin("GET", "/keys?state=unknown").json["total"] == 60
 

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from tests.harness.processes import ROOT
+from tests.harness.processes import ROOT, wait_for
 from tests.harness.proxies import Apache, Caddy, HAProxy, Nginx, NginxWithKeepalive, Varnish
 
 METHODS = ["POST", "PATCH", "PUT", "DELETE"]
@@ -194,6 +194,6 @@ def test_a_proxy_that_shows_itself_resends_nothing_under_default_settings(
         assert gateway.post("/capture?drop", key).status >= 500
         assert [got.target for got in upstream.requests].count("/capture?drop") == key + 1
         gateway.admin("POST", "/reload")
-    (event,) = gateway.events("proxy_resends")
+    (event,) = wait_for(lambda: gateway.events("proxy_resends"))
     (note,) = [one for one in gateway.admin("GET", "/status").json["conditions"] if one["cause"] == "resender"]
     assert documented_line(kind) in event["message"] and note["detail"] == event["message"]

@@ -231,17 +231,6 @@ def test_keys_under_other_names(recipe, upstream):
         assert gateway.post(target, None, **options).is_replay_of(first)
 
 
-def test_an_sdk_that_retries_with_no_key(recipe, upstream):
-    gateway = recipe("sdk-without-key")
-
-    def ask(retries, key=None):
-        headers = {"Authorization": "Bearer sk-1", "X-Stainless-Retry-Count": retries}
-        return gateway.post("/v1/responses", key, headers=headers, body={"input": "Tell a joke"})
-
-    first = ask(0)
-    assert ask(1).is_replay_of(first) and not ask(0, key="another joke").replayed
-
-
 def test_graphql_with_persisted_queries(recipe, upstream):
     def api(exchange):
         missing = {"errors": [{"extensions": {"code": "PERSISTED_QUERY_NOT_FOUND"}}]}

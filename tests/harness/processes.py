@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -124,3 +125,19 @@ class Process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
             self.popen.wait()
+
+
+@contextlib.contextmanager
+def keep_doing(action, pause=0.005):
+    over = threading.Event()
+
+    def loop():
+        while not over.wait(pause):
+            action()
+
+    (thread := threading.Thread(target=loop)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

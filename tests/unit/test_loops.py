@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import pickle
 import socket
 import ssl
 from types import SimpleNamespace
@@ -59,9 +60,9 @@ def test_a_worker_still_obeys(caplog):
         stop = asyncio.Event()
         obeying = asyncio.create_task(_obey(child, SimpleNamespace(metrics=fail, reload=fail), stop))
         for number, command in enumerate(["metrics", "reload", "drain"]):
-            main.send(number, command)
+            main.send(number, command, pickle.dumps(None))
         async with asyncio.timeout(10):
-            answers = [(await main.receive())[1] for _ in range(3)]
+            answers = dict([await main.receive() for _ in range(3)])
         assert stop.is_set() and BUG in answers[1]
         main.close()
         await obeying

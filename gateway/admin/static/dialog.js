@@ -29,7 +29,7 @@ export function Dialog({ number, action, records, response, warning, error, run 
   const tried = run && run.done.length + run.unchanged.length + run.inDoubt.length;
   return html`
     <dialog id="confirm" ref=${open} aria-labelledby="question" aria-describedby="follows" onCancel=${cancel} onClose=${() => closeDialog(number)}>
-      <form onSubmit=${submitting(() => carryOut())}>
+      <form tabindex="-1" onSubmit=${submitting(() => carryOut())}>
         <h2 id="question">${titled(action)} ${records.length === 1 ? records[0].key : many(records.length, "key")}?</h2>
         <ul id="whose">${[...routes].map(([route, count]) => html`<li>${many(count, "key")} of the route <b>${route}</b></li>`)}</ul>
         <p id="follows">${follows(action, records)}</p>

@@ -1,7 +1,8 @@
 // Looking a key up, the list of unknown keys, and what became of a change. They need the token.
 
+import { Search } from "./search.js";
 import { list, lookUp, propose, select, selectAllOrNone, state, turnTo, typeToken, update } from "./state.js";
-import { html, many, submitting, time, titled } from "./text.js";
+import { AS_TYPED, html, labelsOf, many, submitting, time, titled } from "./text.js";
 
 const BODY_SHOWN = 100_000;
 const RECORDS_SHOWN = 200;
@@ -13,13 +14,11 @@ const MEANINGS = {
   unreadable: "unreadable: it is damaged, or from a newer Oncegate",
 };
 const SETTLES = { fence: "its fence is to settle it", lookup: "it is looked up when its client retries" };
-const FILTERS = { route: "Route", label: "label=value", status: "Status: 5xx", since: "Since: 15m" };
-const AS_TYPED = { autocomplete: "off", autocapitalize: "off", spellcheck: false };
+const FILTERS = { route: "Route", path: "Path", label: "label=value", status: "Status: 5xx", since: "Since: 15m", until: "Until" };
 
-const labels = (record) => Object.entries(record.labels).map((pair) => pair.join("="));
 const show = ({ key, id }) => html`<button onClick=${() => lookUp(key, id)}>Show</button>`;
 
-export function Keys({ status, token, typedKey, lookup, listing, runs }) {
+export function Keys({ status, token, typedKey, lookup, listing, runs, search, typedSearch }) {
   if (status?.keys_on === false) {
     return html`<section id="keys-off"><h2>Keys</h2>
       <p class="hint">To look keys up and settle them here, start the gateway with ${" "}<code>ONCEGATE_ADMIN_TOKEN</code> set to a secret.</p></section>`;
@@ -41,23 +40,34 @@ export function Keys({ status, token, typedKey, lookup, listing, runs }) {
       <div id="found" tabindex="-1">${lookup && Found(lookup)}</div>
       <div id="outcome" role="status" tabindex="-1">${runs.map(Run)}</div>
       <p id="list-error" class="bad" role="alert">${listing?.error?.message}</p>
-      ${listed && Backlog(listing, status)}
+      <div tabindex="-1">${listed && Backlog(listing, status)}</div>
+      ${Search({ search, typedSearch })}
     </section>`;
 }
 
 function Run({ action, records, done, unchanged, inDoubt, stopped, over }) {
   const left = records.length - done.length - unchanged.length - inDoubt.length;
+  const open = inDoubt.filter(({ now }) => !now).length;
   const were = (count) => `${many(count, "key")} ${count === 1 ? "was" : "were"}`;
   return html`
     <p>
       ${titled(action.replace(/e$/, ""))}ed ${many(done.length, "key")}${over ? "." : " so far."}
-      ${unchanged.length > 0 && ` ${were(unchanged.length)} not changed by this. ${unchanged[0].error.message}`}
+      ${unchanged.length > 0 && ` ${were(unchanged.length)} not changed by this.`}
       ${over && left > 0 && ` ${were(left)} not tried.`}
       ${stopped && " It was stopped, but changes that had been sent could not be called back."}
     </p>
-    ${inDoubt.length > 0 && html`
-      <p class="bad">${many(inDoubt.length, "key")} in doubt. ${inDoubt[0].error.message} Look at each to see what became of it.</p>
-      <ul class="rows">${inDoubt.map(({ record }) => html`<li><code>${record.key}</code><span class="hint">${record.route}</span>${show(record)}</li>`)}</ul>`}`;
+    ${open > 0 && html`<p class="bad">${many(open, "key")} in doubt. Each is read again until the store answers.</p>`}
+    <ul class="rows">
+      ${[...inDoubt, ...unchanged].slice(0, RECORDS_SHOWN).map(({ record, error, now }) => html`
+        <li key=${record.key + record.id}>
+          <code>${record.key}</code><span class=${now || error.unchanged ? "hint" : "bad"}>${now ? whatBecameOf(record, now) : error.message}</span>${show(record)}
+        </li>`)}
+    </ul>`;
+}
+
+function whatBecameOf(record, now) {
+  if (now.revision === record.revision) return "The store did not confirm the change, and does not have it so far.";
+  return `The store did not confirm the change, and the key is now ${now.state}${now.settled_by ? `, says the ${now.settled_by}` : ""}.`;
 }
 
 // One key
@@ -86,7 +96,7 @@ function Details(record) {
     Status: record.status,
     Request: `${record.method} ${record.path}`,
     Route: record.route,
-    Labels: labels(record).join(", "),
+    Labels: labelsOf(record).join(", "),
     Caller: record.caller,
     "Request id": record.request_id,
     "First seen": time(record.created),
@@ -97,8 +107,8 @@ function Details(record) {
   const actions = { unknown: ["release", "resolve"], in_flight: [], released: [] }[record.state] ?? (correctable ? ["release", "correct"] : ["release"]);
   const stored = record.response && {
     status: String(record.status),
-    headers: record.response.headers.filter(([name]) => name.toLowerCase() !== "content-length").map((header) => header.join(": ")).join("\n"),
-    body: record.response.body ?? "",
+    headers: record.response.headers.filter(([name]) => !/^content-(length|encoding)$/i.test(name)).map((header) => header.join(": ")).join("\n"),
+    body: record.response.body ?? record.response.unzipped_body ?? "",
   };
   return html`
     <dl class="facts">${Object.entries(facts).map(([name, value]) => value && html`<dt>${name}</dt><dd>${value}</dd>`)}</dl>
@@ -153,7 +163,7 @@ function Backlog({ filter, places, page, error, selected, selecting }, status) {
     </div>
     <ul id="unresolved" class="rows">
       ${records.map((record) => {
-        const about = [record.route, `${record.method} ${record.path}`, record.status && `answered ${record.status}`, ...labels(record), time(record.created), SETTLES[record.settles]];
+        const about = [record.route, `${record.method} ${record.path}`, record.status && `answered ${record.status}`, ...labelsOf(record), time(record.created), SETTLES[record.settles]];
         return html`
           <li key=${record.id}>
             <label><input type="checkbox" checked=${selected.has(record.id)} onChange=${(event) => select(record, event.target.checked)} /><code>${record.key}</code></label>

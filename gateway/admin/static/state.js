@@ -10,6 +10,10 @@ const KEYS_EVERY_MS = 2000;
 const TYPING_MS = 250;
 const PAGE = 50;
 const AT_ONCE = 6;
+// Behind a balancer: how often to ask until the gateway that is shown answers, and when to give it up for another.
+const TRIES = 4;
+const MISSED_MS = 3000;
+const FORGOTTEN_MS = 15_000;
 export const CHART_MS = 120_000;
 export const GROUPS = {
   executed: ["executed"],
@@ -25,10 +29,14 @@ export const state = {
   status: null, // the last one that came
   answering: null, // whether the gateway has answered the last question
   bars: [],
+  others: [], // { status, at } of the other gateways that answer at this address
+  shownBefore: null, // the name of the gateway that the page has had to leave
   token: "",
   typedKey: "",
   lookup: null, // { key, id, records, error }
   listing: null, // { filter, places, page, error, selected, selecting }
+  search: null, // { filter, records, examined, over, more, stopped, error, stop }
+  typedSearch: {},
   dialog: null, // { number, action, records, response, warning, error, run }
   runs: [], // { action, records, done, unchanged, inDoubt, stopped, over }
 };
@@ -49,7 +57,7 @@ const pause = (milliseconds) => new Promise((done) => setTimeout(done, milliseco
 const authorization = () => (/^[!-~]+$/.test(state.token.trim()) ? { Authorization: `Bearer ${state.token.trim()}` } : null);
 
 // Its errors are in plain words. One with `unchanged` is sure to have changed nothing.
-async function ask(path, query, options = {}) {
+export async function ask(path, query, options = {}) {
   const refusal = (message, status) => Object.assign(new Error(message), { status, unchanged: true });
   if (state.status?.keys_on === false) throw refusal("Keys are off until the gateway is started with admin.token.", 401);
   if (!state.token.trim()) throw refusal("Enter the admin token first.", 401);
@@ -58,6 +66,7 @@ async function ask(path, query, options = {}) {
   let response, answer;
   try {
     response = await fetch(url, { headers: authorization(), signal: AbortSignal.timeout(60_000), ...options });
+    if (response.ok && options.asLines) return response.body;
     answer = await response.json();
   } catch {
     throw new Error("The gateway did not answer.");
@@ -71,16 +80,45 @@ async function ask(path, query, options = {}) {
 
 // Health
 
-async function watchStatus() {
-  let before = null;
-  for (;;) {
+// Counts of two gateways must never be mixed, so the page stays with one for as long as that answers.
+let shown = null; // { name, started, at }
+const isSame = (one, other) => one.name === other.name && one.started === other.started;
+
+export function showGateway(status) {
+  shown = { ...status, at: performance.now() };
+  update(state, { status, bars: [], shownBefore: null, others: state.others.filter((other) => !isSame(other.status, status)) });
+}
+
+// Null if nothing answers, and undefined if only others do.
+async function askTheShownGateway() {
+  for (let tried = 1; ; tried++) {
     const options = { cache: "no-store", headers: authorization() ?? {}, signal: AbortSignal.timeout(5000) };
     const status = await fetch("status", options).then((response) => (response.ok ? response.json() : null)).catch(() => null);
-    const now = { at: performance.now(), totals: status?.in_flight != null ? totalsOf(status.routes) : null };
-    const bars = [...state.bars, ...(before ? [barBetween(before, now)] : [])].filter((bar) => bar.to > now.at - CHART_MS);
+    const at = performance.now();
+    state.others = state.others.filter((other) => other.at > at - FORGOTTEN_MS && !(status && isSame(other.status, status)));
+    if (status && shown && !isSame(status, shown) && tried === TRIES && at > shown.at + MISSED_MS) {
+      const before = shown.name;
+      showGateway(status);
+      state.shownBefore = before;
+    }
+    if (status && isSame(status, (shown ??= status))) return Object.assign(shown, { at }) && status;
+    if (status) state.others = [...state.others, { status, at }].sort((one, other) => one.status.name.localeCompare(other.status.name));
+    if (tried === TRIES || (!status && !state.others.length)) return status ? undefined : null;
+  }
+}
+
+async function watchStatus() {
+  for (let before = null; ; await pause(STATUS_EVERY_MS)) {
+    const status = await askTheShownGateway();
+    const now = { at: performance.now(), of: shown, totals: status?.in_flight != null ? totalsOf(status.routes) : null };
+    if (status === undefined) {
+      update();
+      continue;
+    }
+    const more = before?.of === now.of ? [barBetween(before, now)] : [];
     before = now;
+    const bars = [...state.bars, ...more].filter((bar) => bar.to > now.at - CHART_MS);
     update(state, { status: status ?? state.status, answering: Boolean(status), bars });
-    await pause(STATUS_EVERY_MS);
   }
 }
 
@@ -119,7 +157,8 @@ async function keepReading(name, subject, read) {
 }
 
 export function typeToken(token) {
-  update(state, { token, listing: null, lookup: state.lookup?.error?.status === 401 ? null : state.lookup });
+  state.search?.stop.abort();
+  update(state, { token, listing: null, search: null, lookup: state.lookup?.error?.status === 401 ? null : state.lookup });
 }
 
 export function lookUp(key, id) {
@@ -146,14 +185,27 @@ function unknownKeys({ filter }, after, limit) {
   return ask("keys", { ...wanted, state: "unknown", after, limit });
 }
 
+async function allUnknown(listing, isWanted) {
+  const all = new Map();
+  for (let after = "start"; after && isWanted(); ) {
+    const { records, next } = await unknownKeys(listing, after, 10_000);
+    for (const record of records) all.set(record.id, record);
+    after = next;
+  }
+  return all;
+}
+
 function readListing() {
   const { listing } = state;
   if (!listing) return;
   keepReading("listing", listing, async () => {
     let { places, selected } = listing, page;
     while (!(page = await unknownKeys(listing, places.at(-1), PAGE)).records.length && places.length > 1) places = places.slice(0, -1);
-    if (page.total === page.records.length) {
-      for (const [id, { revision }] of selected) if (!page.records.some((record) => record.revision === revision)) selected.delete(id);
+    const chosen = [...selected.values()], isIn = (records) => ({ id, revision }) => records.get(id)?.revision === revision;
+    const onPage = new Map(page.records.map((record) => [record.id, record]));
+    if (!chosen.every(isIn(onPage))) {
+      const stillThere = isIn(page.total === onPage.size ? onPage : await allUnknown(listing, () => state.listing === listing));
+      for (const record of chosen) if (!stillThere(record) && selected.get(record.id) === record) selected.delete(record.id);
     }
     return { page, places };
   });
@@ -171,16 +223,12 @@ export function select(record, on) {
 }
 
 export async function selectAllOrNone() {
-  const { listing } = state, selecting = listing.selected.size || listing.selecting ? null : new Map();
+  const { listing } = state, selecting = listing.selected.size || listing.selecting ? null : {};
   listing.selected.clear();
   update(listing, { selecting });
   try {
-    for (let after = selecting && "start"; after && listing.selecting === selecting; ) {
-      const { records, next } = await unknownKeys(listing, after, 10_000);
-      for (const record of records) selecting.set(record.id, record);
-      after = next;
-    }
-    if (selecting && listing.selecting === selecting) update(listing, { selected: selecting, selecting: null });
+    const selected = selecting && (await allUnknown(listing, () => listing.selecting === selecting));
+    if (selecting && listing.selecting === selecting) update(listing, { selected, selecting: null });
   } catch (error) {
     if (listing.selecting === selecting) update(listing, { error, selecting: null });
   }
@@ -223,7 +271,7 @@ export async function carryOut(despiteWarning = false) {
 
   const run = { action, records, done: [], unchanged: [], inDoubt: [], over: false };
   dialog.run = run;
-  update(state, { runs: [run, ...state.runs.filter((earlier) => !earlier.over || earlier.inDoubt.length)] });
+  update(state, { runs: [run, ...state.runs.filter((earlier) => !earlier.over || earlier.inDoubt.some(({ now }) => !now))] });
   const headers = response.headers.split("\n").filter((line) => line.trim());
   const body = action === "release" ? null : JSON.stringify({ status: Number(response.status), headers, body: response.body });
   const queue = records.values(), path = `keys/-/${action === "release" ? action : "resolve"}`;
@@ -251,4 +299,17 @@ export async function carryOut(despiteWarning = false) {
   update();
   readLookup();
   readListing();
+  watchDoubts(run);
+}
+
+// A change that the store did not confirm may still land, so each such key is read for as long as its run is shown.
+async function watchDoubts(run) {
+  while (run.inDoubt.length && state.runs.includes(run)) {
+    for (const doubt of run.inDoubt) {
+      const { key, id } = doubt.record;
+      const found = await ask("keys", { key, id }).catch((error) => (error.status === 404 ? { records: [{ state: "gone" }] } : null));
+      if (found) update(doubt, { now: found.records[0] });
+    }
+    await pause(KEYS_EVERY_MS);
+  }
 }

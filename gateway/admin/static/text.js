@@ -7,6 +7,8 @@ export const html = htm.bind(h);
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 export const many = (count, thing) => `${count.toLocaleString()} ${thing}${count === 1 ? "" : "s"}`;
 export const titled = (word) => word[0].toUpperCase() + word.slice(1);
+export const AS_TYPED = { autocomplete: "off", autocapitalize: "off", spellcheck: false };
+export const labelsOf = (record) => Object.entries(record.labels).map((pair) => pair.join("="));
 export const sentence = (text) => (/[.?]$/.test(text) ? text : `${text}.`);
 
 // In UTC, as the log is. `moment` is in seconds, or as the log writes it.

@@ -155,7 +155,9 @@ _TENANT = r"tenant|account|acct|workspace|company|team|project|merchant|shop|sto
 _TENANT_CLAIM = re.compile(rf"(?i:{_TENANT}|^(tid|o|dest|act)$)|Org")
 _TENANT_COOKIE = re.compile(_TENANT.encode(), re.IGNORECASE)
 _FOR_WHOM = rb"user|customer|partner|behalf|impersonat|act-?as|sudo|role|profile|paypal-auth-assertion"
-_PICKS_AN_OPERATION = rb"dry.?run|preview|validat|simulat|sandbox|action$|^prefer$|^turbo-frame$|^hx-"
+_PICKS_AN_OPERATION = (
+    rb"dry.?run|preview|validat|simulat|sandbox|(?<![a-z])action(?![a-z])|soapaction|^prefer$|^turbo-frame$|^hx-"
+)
 _STEERING_HEADER = re.compile(b"|".join((_TENANT.encode(), _FOR_WHOM, _PICKS_AN_OPERATION)))
 _NEW_EACH_TIME = re.compile(rb"sig|hmac|nonce|time|(?<![a-z])date|request|trace|transaction", re.IGNORECASE)
 

@@ -23,6 +23,7 @@ class Delivery(Enum):
 
 _MAY_LIST_HEADERS = re.compile(rb"sign|jws|authorization")
 _JWS_HEADER = re.compile(rb"(?<![\w.-])e[wy][\w-]+(?=\.)")  # an opening brace and so on, in base64url
+_FORWARDING_LINE = re.compile(rb"(?i)\r\n(?:x[-_]forwarded[-_]|(?:forwarded|via|x-real-ip):)[^\r]*")
 _NAME = re.compile(rb"[\w-]+")
 
 
@@ -49,6 +50,11 @@ def forwarded_head(request: Request, *, target: bytes, host: bytes | None, extra
         b"" if b"x-request-id" in fields else b"X-Request-Id: %b\r\n" % request.id.encode(),
         extra,
     )
+
+
+def without_forwarding(head: bytes) -> bytes:
+    """With nothing that tells of the network that it comes from."""
+    return _FORWARDING_LINE.sub(b"", head)
 
 
 def without_body(request: Request, empty_body: str, resenders: set[str]) -> tuple[Request, bytes, bytes]:

@@ -33,7 +33,7 @@ class Pattern:
 
     def value(self, name: str, segments: list[bytes]) -> bytes | None:
         """What a placeholder stands for in a path that matches, whether exactly or in another spelling."""
-        if any(b";" in segment for segment in segments) and not _router_of(self).match(self.host, segments):
+        if any(b";" in segment for segment in segments) and not self.matches(segments):
             segments = without_parameters(segments)
         wild = [(place, part) for place, part in enumerate(self.segments) if isinstance(part, Wildcard)]
         for own, (place, part) in zip(self.names, wild, strict=True):
@@ -47,6 +47,9 @@ class Pattern:
             part.lower() if isinstance(part, bytes) else Wildcard(*map(bytes.lower, part)) for part in self.segments
         )
         return replace(self, segments=tuple(lower))
+
+    def matches(self, segments: list[bytes]) -> bool:
+        return _router_of(self).match(self.host, segments)
 
     def covers(self, other: "Pattern") -> bool:
         """Whether it matches every request that `other` matches."""

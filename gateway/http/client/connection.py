@@ -16,7 +16,7 @@ from gateway.core.http.forwarding import Delivery
 from gateway.http.client.exchange import Exchange, Owner
 from gateway.http.client.parser import Malformed, ResponseParser
 from gateway.http.client.proxies import ProxiesBehind
-from gateway.telemetry.metrics import SILENT_AFTER, Silence
+from gateway.telemetry.metrics import SILENT_AFTER, Silence, Unanswered
 
 # With more of a body than this untaken, reading pauses until someone asks for more.
 HIGH_WATER = 64 * 1024
@@ -53,12 +53,18 @@ class Connections:
 
     def silence(self) -> Silence:
         now = monotonic()
-        waits = [(now - one.quiet_since, one.head) for c in self.open if (one := c._exchange) and not one.status]
-        long = [(seconds, head) for seconds, head in waits if seconds > SILENT_AFTER]
+        waits = [(now - one.quiet_since, one) for c in self.open if (one := c._exchange) and not one.status]
+        # A route with a long `timeout` is slow by nature.
+        long = [
+            (wait, one) for wait, one in waits if wait > max(SILENT_AFTER, one.rules.timeout / 12 if one.rules else 0)
+        ]
         # Clients may give up sooner than that, so a stream of short waits counts too.
         asked = bool(long) or self.unanswered_since + SILENT_AFTER < now < self.asked_at + SILENT_AFTER
-        total = bool(self.unanswered_since) and asked
-        return Silence(total, sum(total or not head.startswith(b"GET ") for _, head in long))  # or else a long poll
+        silence = Silence(total=bool(self.unanswered_since) and asked, routes={})
+        for seconds, one in long:
+            if one.rules and (silence.total or not one.head.startswith(b"GET ")):  # or else a long poll
+                silence.add(one.rules.route, Unanswered.of(one.head, seconds))
+        return silence
 
 
 class UpstreamConnection(asyncio.Protocol):

@@ -62,6 +62,15 @@ class Wire(Protocol):
     def fail(self, reason: str) -> None: ...
 
 
+class Routed(Protocol):
+    """What the console says of an exchange that gets no answer."""
+
+    @property
+    def route(self) -> str: ...
+    @property
+    def timeout(self) -> float: ...
+
+
 def _always() -> bool:
     return True
 
@@ -75,6 +84,7 @@ class Exchange(msgspec.Struct, eq=False):
     may_send: Callable[[], bool] = _always  # asked in the instant before the first byte is written
     owner: Owner | None = None  # whose reserved connection it takes, if there is one
     signs_in: bool = False  # whichever connection carries it is `owner`'s from then on
+    rules: Routed | None = None  # unless it is the gateway's own
 
     delivery: Delivery = Delivery.NOT_SENT
     server: str = ""  # the address that it was last given to

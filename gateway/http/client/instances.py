@@ -85,9 +85,10 @@ class InstanceGroup:
 
     def inherit(self, before: "InstanceGroup") -> None:
         """For a reload. The connections are new, since the certificates may be."""
-        self._set_addresses([instance.address for instance in before.instances])
+        earlier = before.instances  # read once, since this runs on another thread
+        self._set_addresses([instance.address for instance in earlier])
         self.fresh_until = before.fresh_until
-        for instance, old in zip(self.instances, before.instances, strict=True):
+        for instance, old in zip(self.instances, earlier, strict=True):
             instance.refusing, instance.failing = old.refusing, old.failing and self._settings.health is not None
             instance.has_accepted = old.has_accepted
 
@@ -107,7 +108,7 @@ class InstanceGroup:
     def states(self) -> dict[str, InstanceState]:
         """A name such as localhost has an IPv6 address on which nothing may ever have listened. That is no instance."""
         if self.trouble and not self.instances:
-            return {self.url.authority.decode(): InstanceState("has no address", 0, Silence())}
+            return {self.url.authority.decode(): InstanceState("has no address", 0, Silence(False, {}))}
         families = {":" in one.address.host for one in self.instances if one.has_accepted}
         return {
             one.name: InstanceState(one.trouble, one.running, one.silence())

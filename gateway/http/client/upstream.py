@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from gateway.config.certificates import client_context
 from gateway.config.upstream_schema import UpstreamSettings
-from gateway.core.http.forwarding import Delivery, forwarded_head
+from gateway.core.http.forwarding import Delivery, forwarded_head, without_forwarding
 from gateway.core.http.request import Request
 from gateway.http.client.exchange import Exchange, Owner
 from gateway.http.client.instances import Instance, InstanceGroup
@@ -37,6 +37,7 @@ class Upstream:
         fixed = len(self.groups) == 1 and not self.groups[0].is_named
         self._only = self.groups[0].instances[0] if fixed else None  # then there is nothing to choose
         self._turns = count()
+        self._tells_of_us, self.shown = settings.forwarded_headers, settings.shown
         self.prefix = settings.urls[0].prefix
         self._prefix = self.prefix.encode()
         self._authority = settings.urls[0].authority
@@ -75,6 +76,8 @@ class Upstream:
 
     def send(self, exchange: Exchange, timeout: float) -> Awaitable[Delivery]:
         """As `Pool.send`. The request moves on to another instance only while it is provably unsent."""
+        if not self._tells_of_us:  # here, so that it holds for the gateway's own questions too
+            exchange.head = without_forwarding(exchange.head)
         return self._only.send(exchange, timeout) if self._only else self._send_to_any(exchange, timeout)
 
     async def _send_to_any(self, exchange: Exchange, timeout: float) -> Delivery:

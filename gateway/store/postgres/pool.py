@@ -13,7 +13,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from gateway.aio.tasks import Tasks
-from gateway.config.store_url import PostgresUrl
+from gateway.config.store_url import PostgresUrl, password_in
 from gateway.store.batching import fail_unexpectedly
 from gateway.store.contract import StoreRefused, StoreUnavailable
 from gateway.store.postgres.connection import Connection, Statement, Table
@@ -51,7 +51,7 @@ def _options(dsn: str, timeout: float) -> dict[str, Any]:
 class Pool:
     def __init__(self, url: PostgresUrl, timeout: float, *, allow_volatile: bool) -> None:
         self._where, self._options = url.shown, _options(url.dsn, timeout)
-        self._timeout, self._allow_volatile = timeout, allow_volatile
+        self._timeout, self._allow_volatile, self._password_file = timeout, allow_volatile, url.password_file
         self._open: set[Connection] = set()  # until each has been closed, so that they never number more
         self._idle: list[Connection] = []
         self._writing: set[Connection] = set()
@@ -124,6 +124,8 @@ class Pool:
         error = db = None
         place = 0
         try:
+            if self._password_file:
+                self._options["password"] = password_in(self._password_file)
             opened = await psycopg.AsyncConnection.connect(autocommit=True, **self._options)
             place = self._place_of(opened.info.host, opened.info.port)
             self._open.add(db := Connection(opened, self._where, self._on_failure))
@@ -131,7 +133,7 @@ class Pool:
             self._idle += [] if db.failure else [db]
         except psycopg.errors.ConnectionTimeout:
             pass  # calls that still have time get another try
-        except psycopg.Error as failure:
+        except (psycopg.Error, OSError) as failure:
             error = self._explain(" ".join(str(failure).partition("Multiple connection attempts")[0].split()))
         except StoreUnavailable as failure:
             error, failure.maybe_applied = failure, False

@@ -8,7 +8,7 @@ from redis.asyncio.connection import Connection, SSLConnection
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from gateway.aio.tasks import Tasks
-from gateway.config.store_url import Login, RedisAddress
+from gateway.config.store_url import Login, RedisAddress, password_in
 from gateway.store.batching import CLOSING, Batcher, StoreCall, fail, fail_unexpectedly
 from gateway.store.contract import StoreRefused, StoreUnavailable
 from gateway.store.redis.pipeline import ErrorReply, Pipeline, RedisCommand, pack_command
@@ -124,7 +124,7 @@ class Link(Batcher[RedisCommand]):
             "port": self.address[1],
             "db": login.db,
             "username": login.username,
-            "password": login.password,
+            "password": password_in(login.password_file) if login.password_file else login.password,
             "protocol": 2,
             "driver_info": None,
             "socket_timeout": None,

@@ -42,7 +42,7 @@ class Primary:
         self._mode = mode
         self._by_majority = durability.auto and mode != "standalone"
         self.replicas: Replicas | None = None  # as a majority last saw them
-        self._live: set[RedisAddress] = set()
+        self.live: set[RedisAddress] = set()
         self._counted_at = self._connected_at = 0.0
         self._unfit: str | None = None
         self.doubtful = False  # whether to ask `refusal` before a claim
@@ -103,21 +103,21 @@ class Primary:
         self._count(info)
 
     def _count(self, info: fitness.Info) -> None:
-        self._live, self._counted_at = fitness.live_replicas(info), monotonic()
+        self.live, self._counted_at = fitness.live_replicas(info), monotonic()
         self.doubtful = bool(self._unfit or self._shortfall())
 
     def _wanted(self) -> int | None:
         if not self._by_majority:
             return self.durability.min_replicas
-        return self.replicas.wanted(self._live, monotonic()) if self.replicas else None
+        return self.replicas.wanted(self.live, monotonic()) if self.replicas else None
 
     def _shortfall(self) -> str | None:
         wanted = self._wanted()
         if wanted is None:
             voters = "Sentinels" if self._mode == "sentinel" else "Cluster's primaries"
             return f"no majority of the {voters} has named Redis at {self.link.where} as a primary"
-        if len(self._live) < wanted:
-            return f"Redis at {self.link.where} has {len(self._live)} of the {wanted} replicas that must confirm a key"
+        if len(self.live) < wanted:
+            return f"Redis at {self.link.where} has {len(self.live)} of the {wanted} replicas that must confirm a key"
         return None
 
     async def refusal(self) -> str | None:

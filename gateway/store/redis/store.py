@@ -1,5 +1,6 @@
 """The store contract on Redis. `lua/layout.lua` describes the layout."""
 
+import asyncio
 import random
 import re
 from binascii import hexlify
@@ -9,7 +10,7 @@ from typing import Any
 
 from gateway.aio.tasks import gather_all
 from gateway.config.store_url import RedisUrl
-from gateway.core.life import LAPSED, RUNNING, Change, State, state_of
+from gateway.core.life import COMPLETED, LAPSED, RUNNING, Change, State, state_of
 from gateway.core.records import FORMAT, Claim, Record, Ref, Search, Update
 from gateway.store.contract import (
     GRANTED,
@@ -17,6 +18,7 @@ from gateway.store.contract import (
     WITHDRAWN_FOR,
     Census,
     ClaimResult,
+    MaySkip,
     Store,
     StoreUnavailable,
     Unreadable,
@@ -40,6 +42,9 @@ _NOT_APPLIED = (*_REDIRECTS, "TRYAGAIN", "CLUSTERDOWN", "OOM")
 _PAGE = b"1000"
 # SCAN gives a name twice only if Redis shrinks its table, and then one of the last that it gave.
 _PAGES_REMEMBERED = 4
+# Nearly always enough for a record's header and description.
+_START = b"767"
+_COMPLETED = bytes((FORMAT, COMPLETED))
 _UNFINISHED = (b":running4", b":lapsed4", b":running3", b":lapsed3", b":running2", b":running", b":lapsed")
 
 
@@ -92,6 +97,14 @@ def _records(ref: Ref, reply: list[Any]) -> list[Record]:
     return records
 
 
+def _is_skipped(namespace: str, start: object, may_skip: MaySkip) -> bool:
+    """Only if the start of the record is enough to tell. After an error, the script is tried."""
+    if not isinstance(start, bytes) or len(start) < HEADER.size or start[:2] != _COMPLETED:
+        return False
+    whole = HEADER.size + HEADER.unpack_from(start)[-1] <= len(start)
+    return whole and may_skip(_record(Ref(namespace, b"", b""), 0, start))
+
+
 def _packed(searches: tuple[Search, ...]) -> bytes:
     packed = b""
     for search in searches:
@@ -127,6 +140,10 @@ class RedisStore(Store):
     @property
     def fullness(self) -> float | None:
         return self._topology.fullness
+
+    @property
+    def missing_replicas(self) -> int:
+        return self._topology.missing_replicas
 
     @property
     def unchecked(self) -> list[str]:
@@ -256,13 +273,13 @@ class RedisStore(Store):
         ref = Ref(namespace, key, b"")
         return _records(ref, await self._eval(scripts.INSPECT, ref, b"find"))
 
-    async def scan(self, namespace: str, state: State | None) -> AsyncIterator[Record]:
+    async def scan(self, namespace: str, state: State | None, may_skip: MaySkip | None = None) -> AsyncIterator[Record]:
         await self._topology.refresh()
         if state in (State.IN_FLIGHT, State.UNKNOWN):
             # In an order of its own, so that gateways which all settle keys don't all take the same ones.
             walks = [self._unfinished(namespace, bucket) for bucket in random.sample(range(BUCKETS), BUCKETS)]
         else:
-            walks = [self._all_names(namespace)]
+            walks = [self._all_names(namespace, may_skip)]
         for walk in walks:
             recent: deque[set[bytes]] = deque(maxlen=_PAGES_REMEMBERED)
             async for names in walk:
@@ -280,12 +297,17 @@ class RedisStore(Store):
         ref = Ref(namespace, bytes.fromhex((match[1] + match[2]).decode()), b"")
         return _records(ref, await self._eval(scripts.INSPECT, ref, b"one", name=name))
 
-    async def _all_names(self, namespace: str) -> AsyncIterator[list[bytes]]:
+    async def _all_names(self, namespace: str, may_skip: MaySkip | None) -> AsyncIterator[list[bytes]]:
         for link in {primary.link for primary in self._topology.primaries}:
             cursor = None
             while cursor != b"0":
                 pattern = namespace.encode() + b":{??}*"
                 cursor, names = await link.command(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", _PAGE)
+                if may_skip:  # a script for each record would cost Redis ten times as much
+                    names = [name for name in names if _RECORD_NAME.fullmatch(name)]
+                    starts = [link.submit((pack_command((b"GETRANGE", name, b"0", _START)), None)) for name in names]
+                    pairs = zip(names, await asyncio.gather(*starts, return_exceptions=True), strict=True)
+                    names = [name for name, start in pairs if not _is_skipped(namespace, start, may_skip)]
                 yield names
 
     async def _unfinished(self, namespace: str, bucket: int) -> AsyncIterator[list[bytes]]:

@@ -39,6 +39,8 @@ class Topology:
         self._trouble: StoreUnavailable | None = None
         self.primaries: list[Primary] = []  # by bucket; empty until the first refresh works
         self.fullness: float | None = None
+        self.missing_replicas = 0
+        self._most_replicas = [0] * BUCKETS  # by bucket, since a failover makes another server the primary
 
     async def _locate(self) -> Layout:
         return Layout([self._url.addresses[0]] * BUCKETS, {}, 0)
@@ -103,6 +105,15 @@ class Topology:
             primaries = set(self.primaries)
             await asyncio.gather(*(primary.watch() for primary in primaries))
             self.fullness = max((one.fullness for one in primaries if one.fullness is not None), default=None)
+            self._count_replicas()
+
+    def _count_replicas(self) -> None:
+        missing = 0
+        for bucket, primary in enumerate(self.primaries):
+            live, known = len(primary.live), len(primary.replicas.promotable) if primary.replicas else 0
+            self._most_replicas[bucket] = max(self._most_replicas[bucket], live, self._durability.min_replicas)
+            missing = max(missing, max(self._most_replicas[bucket], known) - live)
+        self.missing_replicas = missing
 
     async def _ask_all(
         self, addresses: set[RedisAddress], *commands: tuple[bytes, ...]
