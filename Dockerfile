@@ -1,14 +1,17 @@
 ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY gateway gateway
 COPY config config
 COPY examples examples
 COPY deploy deploy
-RUN python3 -m venv /opt/oncegate \
- && /opt/oncegate/bin/pip install --no-cache-dir --constraint constraints.txt '.[otel,postgres]' \
+RUN python3 -m venv --upgrade-deps /opt/oncegate \
+ && HATCH_BUILD_HOOKS_ENABLE=1 /opt/oncegate/bin/pip install --no-cache-dir \
+    --constraint constraints.txt --build-constraint constraints.txt '.[otel,postgres]' \
+ && /opt/oncegate/bin/oncegate --version | grep compiled \
  && /opt/oncegate/bin/pip uninstall --yes pip
 
 FROM ${BASE}

@@ -4,26 +4,39 @@ BENCH_PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 BENCH := build/bench-venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
-PYTEST := $(BIN)/pytest --quiet --numprocesses 3
+# With COMPILED=1, the tests, the simulation, the chaos run and bench-features run on the compiled build.
+BUILD := $(if $(COMPILED),build/compiled/.ready)
+ON_BUILD := PYTHONPATH=$(if $(COMPILED),$(CURDIR)/build/compiled:)$(CURDIR) $(BIN)/python -P
+PYTEST := $(ON_BUILD) -m pytest --quiet --numprocesses 3 --override-ini pythonpath=
 REDIS := redis-server redis-sentinel
 POSTGRES := initdb:postgresql
 PARTITIONS := nft:nftables ip:iproute2
 BENCH_PROGRAMS := $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux \
 	/usr/lib/nginx/modules/ngx_http_echo_module.so:libnginx-mod-http-echo
 
-.PHONY: run test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-features bench-fleet bench-stores tools pins
+.PHONY: run wheel test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-features bench-fleet bench-stores tools pins
 
 run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
 	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
 
-test: .venv/.dev  ## The quick tests, which need only Redis
+wheel: build/compiled/.ready  ## The compiled wheel, in dist/
+
+# It is built from the sdist, so that no compiled module lands in the checkout.
+build/compiled/.ready: pyproject.toml $(shell find gateway -type f -not -name '*.pyc') | .venv/.dev
+	@scripts/need gcc $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h:python3-dev
+	rm -rf dist $(@D)
+	HATCH_BUILD_HOOKS_ENABLE=1 PIP_CONSTRAINT=$(CURDIR)/constraints.txt $(BIN)/python -m build --quiet .
+	$(BIN)/python -m zipfile --extract dist/*.whl $(@D)
+	@touch $@
+
+test: .venv/.dev $(BUILD)  ## The quick tests, which need only Redis
 	@scripts/need redis-server
 	$(PYTEST) -m quick $(ARGS)
 
-test-slow: .venv/.dev tools  ## All the others
+test-slow: .venv/.dev $(BUILD) tools  ## All the others
 	$(PYTEST) -m 'not quick' $(ARGS)
 
-test-all: .venv/.dev tools
+test-all: .venv/.dev $(BUILD) tools
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.dev
@@ -41,12 +54,12 @@ docs: .venv/.dev  ## Rewrites what is generated from the settings and the alerts
 	$(BIN)/python -m scripts.reference
 	$(BIN)/python -m scripts.prometheus_rule
 
-simulate: .venv/.dev  ## The real engine in virtual time, on 100,000 seeds
-	$(BIN)/python -m tests.simulation $(ARGS)
+simulate: .venv/.dev $(BUILD)  ## The real engine in virtual time, on 100,000 seeds
+	$(ON_BUILD) -m tests.simulation $(ARGS)
 
-chaos: .venv/.dev
+chaos: .venv/.dev $(BUILD)
 	@scripts/need $(REDIS) $(POSTGRES) $(PARTITIONS)
-	$(BIN)/python -m tests.chaos $(ARGS)
+	$(ON_BUILD) -m tests.chaos $(ARGS)
 
 backlog: .venv/.dev  ## 100,000 unknown keys settle while new ones are served
 	@scripts/need $(REDIS)
@@ -59,16 +72,16 @@ ride-out: .venv/.dev  ## What clients see of an API that is killed, restarted or
 endurance: .venv/.dev  ## One worker under a memory cap; needs root, for the cgroup
 	$(BIN)/python -m bench.endurance
 
-bench: $(BENCH)/.ready
+bench: $(BENCH)/.ready build/compiled/.ready
 	@scripts/need $(BENCH_PROGRAMS) node:nodejs npm
 	$(BENCH)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target bench/peers/.python \
 		--requirement bench/peers/requirements.txt
 	npm ci --silent --prefix bench/peers
 	$(BENCH)/python -m bench $(ARGS)
 
-bench-features: $(BENCH)/.ready  ## Each feature beside a small new key. ARGS=MCP picks some.
+bench-features: $(BENCH)/.ready $(BUILD)  ## Each feature beside a small new key. ARGS=MCP picks some.
 	@scripts/need $(BENCH_PROGRAMS)
-	$(BENCH)/python -m bench.features $(ARGS)
+	$(BENCH)/python -m bench.features $(if $(COMPILED),--build build/compiled) $(ARGS)
 
 bench-fleet: $(BENCH)/.ready  ## What payments notice of a large reload, and of a search of ten million keys
 	@scripts/need $(REDIS)

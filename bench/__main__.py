@@ -11,6 +11,8 @@ from bench.measure import NOISY, SLOW_CONNECTIONS, measure, settle, wrk
 from bench.rig import Rig
 from bench.scale import scale
 
+COMPILED = Path("build/compiled")  # from `make wheel`
+
 
 def contenders(rig, against):
     """By name: how to start it, its workloads, and its numbers of connections if it has not all."""
@@ -21,6 +23,7 @@ def contenders(rig, against):
     auth = {"caller": {"auth": {"url": f"{side}/me", "id": "json:/id"}}}
     found = {
         "Node peer": (rig.node_peer, every, None),
+        "Oncegate, compiled": (lambda name: rig.oncegate(name, build=COMPILED), every, None),
         "Oncegate": (rig.oncegate, every, None),
         "Oncegate, a fence": (lambda name: rig.oncegate(name, defaults=fence), keyed, [64]),
         against: (lambda name: rig.oncegate(name, commit=against), every, [1, 64]),

@@ -4,7 +4,7 @@ import statistics
 
 from bench.measure import medians
 
-_CHARTED = ("Oncegate", "Node peer", "Python peer", "nginx")
+_CHARTED = ("Oncegate, compiled", "Oncegate", "Node peer", "Python peer", "nginx")
 WORKLOADS = {"pass": "Pass-through", "first": "First execution", "replay": "Replay"}
 
 

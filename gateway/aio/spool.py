@@ -4,12 +4,12 @@ import asyncio
 import mmap
 import os
 import tempfile
-import weakref
-from collections.abc import AsyncIterator
 from typing import IO
 
 # Nearly all API bodies fit, and ten thousand of them still fit in memory.
 IN_MEMORY = 128 * 1024
+# Small chunks, such as a stream's events, go to the disk together once they are this many bytes.
+_TAIL = 32 * 1024
 
 
 class Spool:
@@ -19,12 +19,19 @@ class Spool:
         self.data: bytes | bytearray = data  # the whole body, unless there is a file
         self.file: IO[bytes] | None = None
         self.size = len(data)
+        self._tail = b""  # what follows the file
+
+    def __del__(self) -> None:
+        if self.file:
+            self.file.close()
 
     async def append(self, chunk: bytes) -> None:
         """Raises OSError if the disk is full, and then holds what it held before."""
-        if self.size + len(chunk) > IN_MEMORY:
-            self.file = await asyncio.to_thread(self._write, chunk)
-            self.data = b""
+        if self.file and len(self._tail) + len(chunk) <= _TAIL:
+            self._tail += chunk
+        elif self.size + len(chunk) > IN_MEMORY:
+            self.file = await asyncio.to_thread(self._write, self._tail + chunk)
+            self.data = self._tail = b""
         elif not self.size:
             self.data = chunk  # most bodies are one chunk, which then needs no copy
         else:
@@ -43,15 +50,22 @@ class Spool:
             if not self.file:
                 file.close()
             raise
-        if not self.file:
-            weakref.finalize(self, file.close)
         return file
+
+    def flush(self) -> None:
+        """Puts all of a finished body in its file. It may wait for the disk."""
+        if self._tail:
+            self._write(self._tail)
+            self._tail = b""
 
     async def read(self, offset: int = 0, limit: int | None = None) -> bytes:
         count = self.size - offset if limit is None else min(limit, self.size - offset)
         if self.file is None:
             return bytes(self.data[offset : offset + count])
-        return await asyncio.to_thread(self._pread, self.file, count, offset)
+        tail = self._tail
+        in_file = self.size - len(tail) - offset
+        start = await asyncio.to_thread(self._pread, self.file, min(count, in_file), offset) if in_file > 0 else b""
+        return start + tail[max(-in_file, 0) : max(count - in_file, 0)]
 
     def _pread(self, file: IO[bytes], count: int, offset: int) -> bytes:
         # A method, so that the thread keeps the spool, and with it the descriptor, alive.
@@ -59,8 +73,5 @@ class Spool:
 
     def view(self) -> memoryview:
         """The finished body, for many readers at once: none of them holds a copy."""
+        self.flush()
         return memoryview(mmap.mmap(self.file.fileno(), self.size, access=mmap.ACCESS_READ) if self.file else self.data)
-
-    async def chunks(self) -> AsyncIterator[bytes]:
-        for offset in range(0, self.size, IN_MEMORY):
-            yield await self.read(offset, IN_MEMORY)

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec import structs
 
 from gateway.core.facts import fenced_by
 from gateway.core.http.forwarding import Delivery
@@ -233,7 +234,9 @@ class Trials:
             raise NotTried("the config fences every path")
         attempt = self._new()
         try:
-            await self._fence(self._rule.token).ask_now(attempt.id, replace(attempt.meta, path=self._unfenced_path))
+            await self._fence(self._rule.token).ask_now(
+                attempt.id, structs.replace(attempt.meta, path=self._unfenced_path)
+            )
         except Unanswered as error:
             if error.status == 404:
                 return

@@ -9,6 +9,7 @@ import typer
 from gateway import __version__
 from gateway.cli import example, explain, fence, keys, report, run
 from gateway.config.document import ConfigError
+from gateway.core import decide
 
 app = typer.Typer(
     help="A reverse proxy that makes an HTTP API safe to retry.",
@@ -25,7 +26,7 @@ app.add_typer(fence.app, name="fence")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"oncegate {__version__}")
+        print(f"oncegate {__version__} ({'pure Python' if decide.__file__.endswith('.py') else 'compiled'})")
         raise typer.Exit
 
 

@@ -1,11 +1,9 @@
 """Whether a request passes through, is refused or is protected. The proxy, observe mode and `explain` all ask here."""
 
 import re
+from dataclasses import dataclass, replace
 from functools import partial
 from urllib.parse import unquote_to_bytes
-
-import msgspec
-from msgspec.structs import replace
 
 from gateway.core.advice.requests import about_no_key
 from gateway.core.calls import Call
@@ -18,21 +16,25 @@ from gateway.core.problems import Problem
 from gateway.core.rules import Rules
 
 
-class Pass(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class Pass:
     reason: str
     call: Call | None = None
 
 
-class Refuse(msgspec.Struct, frozen=True):
+@dataclass(slots=True)
+class Refuse:
     problem: Problem
     call: Call | None = None
 
 
-class Protect(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class Protect:
     identity: Identity
 
 
-class ReadBody(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class ReadBody:
     """The head alone doesn't decide."""
 
     key_parts: list[str] | None  # if they are all in the head

@@ -5,10 +5,8 @@ A step can also fail, as when the store is down. That ends the request with an e
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-
-import msgspec
-from msgspec.structs import replace
 
 from gateway.core.advice.callers import about_callers
 from gateway.core.advice.requests import about_a_guests_content, about_an_unclear_status, about_another_request
@@ -55,7 +53,8 @@ class LastAttempt(Enum):
     NOT_ACTED_WITH_ERROR = auto()  # likewise, and the API answered it with an error of its own
 
 
-class Progress(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Progress:
     """What the request has done so far, and what it is still able to do."""
 
     last_attempt: LastAttempt = LastAttempt.NONE_SENT
@@ -70,10 +69,11 @@ class Progress(msgspec.Struct, gc=False):
     needs_a_person: bytes = b""
     has_waited: bool = False  # for another request
     can_run: bool = True  # nothing has been sent to its client yet
-    notes: dict[bytes, Note] = {}  # those that it has read since the key's records, by name
+    notes: dict[bytes, Note] = field(default_factory=dict)  # those that it has read since the key's records, by name
 
 
-class Decision(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class Decision:
     step: Step
     reason: str
     record: DecodedRecord | None = None  # the one that it rests on

@@ -1,8 +1,7 @@
 """The facts of a keyed request: what its record would hold, and how they compare with a record that is there."""
 
 import os
-
-import msgspec
+from dataclasses import dataclass
 
 from gateway.core.callers.matching import (
     INCOMPARABLE,
@@ -26,7 +25,8 @@ _MAX_STORED_PATH, _MAX_STORED_INSTANCES = 512, 8
 _KEPT_AFTER_WAIT = 30
 
 
-class Facts(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Facts:
     request: Request
     rules: Rules
     identity: Identity

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
-import msgspec
+from mypy_extensions import mypyc_attr
 
 from gateway.core.http.headers import TOKEN, Headers, from_lines, tokens, values_of
 from gateway.core.http.request import Request, split_path
@@ -65,7 +65,8 @@ def parse_entry(text: str) -> Entry:
     return Entry(parse_statuses(status), header=condition.encode() or None)
 
 
-class ResponseToJudge(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class ResponseToJudge:
     status: int
     lines: bytes
     stated: bytes | None  # its Oncegate-Outcome
@@ -76,6 +77,7 @@ class ResponseToJudge(msgspec.Struct, frozen=True, gc=False):
         return from_lines(self.lines)
 
 
+@mypyc_attr(serializable=True)
 class OutcomeRules:
     def __init__(
         self,

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
+from functools import partial
 from time import monotonic, time
 from typing import Self
 
-from msgspec.structs import replace
-
+from gateway.aio.chunks import chunks_of
 from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core.cut_answers import is_quick_to_judge, stops_midway
 from gateway.core.decide import LastAttempt
@@ -163,7 +164,11 @@ class Attempt:
         facts, body = self._keyed.facts, self._keyed.body
         request = asking_for_a_readable_response(facts.request, self._rules)
         extra = b"Content-Length: %d\r\n" % body.size if request.chunked else b""
-        content = self._leases.chunks_while_held(self._lease, body) if body.file else bytes(body.data)
+        content = (
+            chunks_of(body, before_each=partial(self._leases.until_held, self._lease))
+            if body.file
+            else bytes(body.data)
+        )
         if not content:
             request, extra, content = without_body(request, self._rules.empty_body, self._resenders)
         if self._fence_id:

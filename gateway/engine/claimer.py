@@ -1,9 +1,8 @@
 """Reads a request's key in the store, and claims it."""
 
 import contextlib
+from dataclasses import replace
 from time import monotonic
-
-from msgspec.structs import replace
 
 from gateway.core.claims import claim_for
 from gateway.core.decide import Decision

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
-import msgspec
+from mypy_extensions import mypyc_attr
 
 from gateway.aio.spool import Spool
 from gateway.core.decide import Decision, Progress, decide
 from gateway.core.facts import Facts
-from gateway.core.identity.older.formats import OlderFacts
+from gateway.core.identity.older.formats import OlderFacts, format_1_key
 from gateway.core.records import DecodedRecord, Receiver, Ref, StoredResponse
 from gateway.engine.settling.asking import Fences
 from gateway.engine.sink import ResponseSink
@@ -21,6 +21,7 @@ from gateway.telemetry.trace import Trace
 _OVERTAKEN_BY = 60
 
 
+@mypyc_attr(native_class=False)
 @dataclass(eq=False)
 class LoadedResponse:
     """One that its read did not bring along, shared by the duplicates that need it now. A large body is on disk."""
@@ -31,25 +32,26 @@ class LoadedResponse:
     failure: str | None = None
 
 
-class KeyedRequest(msgspec.Struct, gc=False, kw_only=True):
-    facts: Facts
-    body: Spool
-    namespace: str
-    upstream: Upstream
-    fences: Fences
-    lookup_server: Upstream | None
-    older_facts: Callable[[Facts, str | None], Awaitable[OlderFacts]]  # it may need the body worker
-    format_1_key: str | None = None  # under which format 1 may have filed it
-    sink: ResponseSink
-    trace: Trace
+class KeyedRequest:
+    def __init__(
+        self, facts: Facts, body: Spool, namespace: str, upstream: Upstream, fences: Fences,
+        lookup_server: Upstream | None, older_facts: Callable[[Facts, str | None], Awaitable[OlderFacts]],
+        sink: ResponseSink, trace: Trace,
+    ) -> None:  # fmt: skip
+        self.facts, self.body, self.namespace = facts, body, namespace
+        self.upstream, self.fences, self.lookup_server = upstream, fences, lookup_server
+        self.older_facts = older_facts  # it may need the body worker
+        self.sink, self.trace = sink, trace
+        # The text under which format 1 may have filed it.
+        self.format_1_key = format_1_key(facts.rules.identity.key, facts.request, facts.identity.key)
 
-    progress: Progress = msgspec.field(default_factory=Progress)
-    records: list[DecodedRecord] = []  # as they were last read; a request begins by assuming that there are none
-    loaded: LoadedResponse | None = None  # that of one of them
-    has_seen_a_record: bool = False
-    wait_until: float = 0.0
-    held_since: float = 0.0  # since its last attempt
-    pause: float = 0.0  # between two questions to a fence or a look-up
+        self.progress = Progress()
+        self.records: list[DecodedRecord] = []  # as they were last read; it begins by assuming that there are none
+        self.loaded: LoadedResponse | None = None  # that of one of them
+        self.has_seen_a_record = False
+        self.wait_until = 0.0
+        self.held_since = 0.0  # since its last attempt
+        self.pause = 0.0  # between two questions to a fence or a look-up
 
     @property
     def ref(self) -> Ref:

@@ -8,11 +8,10 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-
-import msgspec
 
 from gateway.aio.spool import Spool
 from gateway.aio.tasks import Tasks, wake
@@ -37,7 +36,8 @@ _RENEWED_LONGER = 60.0
 Write = Callable[[], Awaitable[bool]]
 
 
-class Recording(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Recording:
     """What is kept of a response."""
 
     status: int
@@ -46,7 +46,8 @@ class Recording(msgspec.Struct, gc=False):
     delivered_to: Receiver | None = None
 
 
-class Lease(msgspec.Struct, eq=False):
+@dataclass(slots=True, eq=False)
+class Lease:
     """The right to send a key's request, and to finish its record. It doesn't keep the request's body."""
 
     claim: Claim
@@ -96,18 +97,16 @@ class Leases:
         if not lease.holds():
             raise StoreUnavailable("the lease is shorter than the store's round trip")
 
-    async def chunks_while_held(self, lease: Lease, body: Spool) -> AsyncIterator[bytes]:
-        """A large body takes time. If we freeze in the middle, its key may be released, and it must never be whole."""
-        async for chunk in body.chunks():
-            give_up = monotonic() + lease.rules.timeout
-            while not lease.holds():
-                try:
-                    await self.regain(lease)
-                except StoreUnavailable:
-                    if monotonic() > give_up:
-                        raise
-                    await asyncio.sleep(self.duration / 8)
-            yield chunk
+    async def until_held(self, lease: Lease) -> None:
+        """Before each chunk of a large body. If we freeze, its key may be released, and it must never be whole."""
+        give_up = monotonic() + lease.rules.timeout
+        while not lease.holds():
+            try:
+                await self.regain(lease)
+            except StoreUnavailable:
+                if monotonic() > give_up:
+                    raise
+                await asyncio.sleep(self.duration / 8)
 
     async def _renew(self, lease: Lease) -> bool:
         asked_at = monotonic()

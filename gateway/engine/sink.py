@@ -5,8 +5,6 @@ import re
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 
-import msgspec
-
 from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core.calls import Call
 from gateway.core.errors.rendering import render
@@ -25,18 +23,23 @@ _IS_EVENTS = re.compile(rb"\s*text/event-stream", re.IGNORECASE)
 _OF_A_STREAM = [(b"Content-Type", b"text/event-stream"), (b"Cache-Control", b"no-store"), (b"X-Accel-Buffering", b"no")]
 
 
-class ResponseSink(msgspec.Struct, gc=False):
-    client: Client
-    _trace: Trace
-    request_id: str = ""
-    places: Places | None = None
-    is_stream: bool = False  # it has moved to the places for those
-    # For the gateway's own answers:
-    rules: Rules | None = None
-    reword: Callable[[Problem], Problem] | None = None
-    call: Call | None = None
-    started: bool = False
-    is_between_events: bool = False  # its response has begun as an event stream, which an answer of ours can still end
+class ResponseSink:
+    def __init__(
+        self,
+        client: Client,
+        trace: Trace,
+        request_id: str = "",
+        places: Places | None = None,
+        rules: Rules | None = None,
+    ) -> None:
+        self.client, self._trace, self.request_id, self.places = client, trace, request_id, places
+        self.is_stream = False  # it has moved to the places for those
+        self.started = False
+        self.is_between_events = False  # it has begun as an event stream, which an answer of ours can still end
+        # For the gateway's own answers:
+        self.rules = rules
+        self.reword: Callable[[Problem], Problem] | None = None
+        self.call: Call | None = None
 
     def find_a_place(self, status: int, headers: Headers) -> bool:
         """False for a stream that has to keep its place among the requests, since there are too many."""
@@ -112,7 +115,7 @@ class Relay:
         self._allowed = 0
         self._last = False
         self._moved = asyncio.Event()
-        self._task = asyncio.create_task(self._follow(exchange))
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._follow(exchange))
 
     def allow(self, size: int) -> None:
         """Lets the client have this much of what is recorded."""
@@ -123,11 +126,13 @@ class Relay:
         """By default with all that is recorded."""
         self._last = True
         self.allow(self._recording.size if size is None else size)
-        await self._task
+        if self._task:
+            await self._task
 
     def cancel(self) -> None:
-        self._task.cancel()
-        del self._task  # its traceback leads back here, and that cycle would keep the recording's file open
+        if self._task:
+            self._task.cancel()
+        self._task = None  # its traceback leads back here, and that cycle would keep the recording's file open
 
     async def _follow(self, exchange: Exchange) -> None:
         sink = self._sink

@@ -61,7 +61,8 @@ class Proxy:
 
     async def serve(self, client: Client) -> None:
         request_id = _new_request_id()
-        trace = Trace(DEFAULT_ROUTE, request_id, self._report, monotonic(), client.head.method)
+        trace = Trace(DEFAULT_ROUTE, request_id, self._report, monotonic())
+        trace.method = client.head.method
         if self._traces_steps:
             trace.steps = []
         sink = ResponseSink(client, trace, request_id, places := self.places)

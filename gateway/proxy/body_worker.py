@@ -4,6 +4,7 @@ Parsing 30 MiB of JSON holds the interpreter's lock for a second.
 """
 
 import asyncio
+import gc
 import heapq
 import itertools
 import mmap
@@ -121,6 +122,7 @@ class _BodyProcess:
 
     def ask(self, job: Callable[..., Any], body: Spool) -> Any:
         """Blocks until `job(body=...)` is done. Raises OSError or EOFError if the process ends first."""
+        body.flush()
         self._pipe.send((job, None if body.file else bytes(body.data)))
         if body.file:
             send_handle(self._pipe, body.file.fileno(), self.popen.pid)
@@ -136,8 +138,10 @@ def _serve(pipe: Connection) -> None:
     # A signal to the whole group starts a drain, which still needs us. We end when the pipe does.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    gc.disable()  # a parsed body has no cycles, and looking for some would take as long as parsing it
     try:
         while True:
+            gc.collect(0)
             job, small = pipe.recv()
             if small is not None:
                 pipe.send(job(body=small))

@@ -1,13 +1,13 @@
 """The steps from a request to its facts that need I/O: reading the body, and finding out who the caller is."""
 
-import msgspec
+from dataclasses import dataclass
 
 from gateway.core.admission import Protect, ReadBody, Refuse, admit_body, admit_head, admit_size
 from gateway.core.callers.rule import Caller
 from gateway.core.errors import messages
 from gateway.core.facts import Facts, facts_of
 from gateway.core.http.request import Request
-from gateway.core.identity.older.formats import OlderFacts, format_1_key, older_facts
+from gateway.core.identity.older.formats import OlderFacts, older_facts
 from gateway.core.identity.older.routes import route_of
 from gateway.core.problems import Problem
 from gateway.core.records import FORMAT
@@ -25,7 +25,8 @@ from gateway.telemetry.trace import Trace
 _NOBODY = Caller(None, {})
 
 
-class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class IncomingRequest:
     """One whose head has not ruled out that it is protected. Its methods raise Problem to refuse it."""
 
     request: Request
@@ -63,17 +64,10 @@ class IncomingRequest(msgspec.Struct, frozen=True, gc=False):
             caller = _NOBODY
         elif caller is None:
             caller = await route.callers.identify(request) if route.callers else rules.caller.identify(request)
+        facts = facts_of(request, rules, admission.identity, caller)
+        upstream, fences, lookup_server = route.upstream, route.fences, route.lookup_server
         return KeyedRequest(
-            facts=facts_of(request, rules, admission.identity, caller),
-            body=body,
-            namespace=namespace,
-            upstream=route.upstream,
-            fences=route.fences,
-            lookup_server=route.lookup_server,
-            older_facts=self._older_facts,
-            format_1_key=format_1_key(rules.identity.key, request, admission.identity.key),
-            sink=self.sink,
-            trace=self.trace,
+            facts, body, namespace, upstream, fences, lookup_server, self._older_facts, self.sink, self.trace
         )
 
     async def holds_back(self, notes: Notes, namespace: str) -> bool:

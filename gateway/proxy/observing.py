@@ -10,8 +10,6 @@ from time import monotonic
 from types import SimpleNamespace
 from typing import cast
 
-from msgspec.structs import replace
-
 from gateway.aio.spool import Spool
 from gateway.core.admission import ReadBody, Refuse
 from gateway.core.callers.matching import cookies_set, masked
@@ -34,6 +32,7 @@ from gateway.proxy.passing import Forwarding
 from gateway.proxy.upload import ClientLeft
 from gateway.store.contract import StoreUnavailable, observed
 from gateway.telemetry.observed import NO_KEY, NOT_JUDGED, WOULD_BE_UNKNOWN, WOULD_DIFFER, WOULD_SPARE
+from gateway.telemetry.trace import Trace
 
 
 class Observation:
@@ -46,7 +45,7 @@ class Observation:
         self.failed = False  # and that was an error of the gateway's
         self.outcome: Outcome | None = None  # if the rehearsal has run it
         self.answered_at = 0.0
-        self._rehearsal_trace = replace(trace, report=None)
+        self._rehearsal_trace = Trace(trace.route, trace.request_id, None, trace.started)
 
     async def run(self, step: Refuse | ReadBody) -> None:
         if refusal := step.problem if isinstance(step, Refuse) else await self._refusal_of_its_body():
@@ -83,8 +82,10 @@ class Observation:
     async def _rehearse(self, step: ReadBody) -> tuple[str, str | None, int]:
         """What to `report`."""
         trace, keyed, namespace = self._rehearsal_trace, None, observed(self._engine.namespace)
-        nobody = SimpleNamespace(gone=False, head=self._incoming.sink.client.head, send=_drop, respond=lambda *_: True)
-        incoming = replace(self._incoming, sink=ResponseSink(cast(Client, nobody), trace), trace=trace)
+        real = self._incoming
+        nobody = SimpleNamespace(gone=False, head=real.sink.client.head, send=_drop, respond=lambda *_: True)
+        sink = ResponseSink(cast(Client, nobody), trace)
+        incoming = IncomingRequest(real.request, real.route, real.upload, real.body_worker, sink, trace)
         try:
             if not (keyed := await incoming.identify(step, namespace)):
                 await incoming.holds_back(self._engine.notes, namespace)
@@ -149,7 +150,8 @@ class _ObservedAttempt(WatchedAttempt):
     def _to_store(self, body: Spool | None) -> Recording:
         """Only what decides a retry's answer: the status, whether there is a body, and digests of the cookies."""
         observation, client = self._observation, self._sink.client
-        client.gone = observation.failed or observation.forwarding.received_in_time < self._exchange.received
+        in_time = observation.forwarding.received_in_time
+        client.gone = observation.failed or (in_time is not None and in_time < self._exchange.received)
         whole = super()._to_store(body)
         client.gone = True  # it was the real one's for that moment
         cookies = [

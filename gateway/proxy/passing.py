@@ -2,10 +2,8 @@
 
 import logging
 from asyncio import CancelledError, sleep
-from math import inf
+from dataclasses import replace
 from time import monotonic
-
-from msgspec.structs import replace
 
 from gateway.core.errors import messages
 from gateway.core.http import cors
@@ -31,7 +29,7 @@ _FRAMING_HEADERS = {"length": b"", "chunked": b"Transfer-Encoding: chunked\r\n",
 
 
 class Forwarding:
-    received_in_time = inf  # if it is observed, how much of the response had come when its client left
+    received_in_time: int | None = None  # if it is observed: how much of the response had come when its client left
 
     def __init__(self, request: Request, route: Route, *, upload: Upload, sink: ResponseSink, trace: Trace) -> None:
         self._request = request

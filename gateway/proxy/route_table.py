@@ -49,7 +49,7 @@ class RouteTable:
         self.trusted_proxies = settings.trusted_proxies
         self.peer = lru_cache(maxsize=1024)(partial(_peer, settings.trusted_proxies))
         self._upstreams: dict[UpstreamSettings | str, Upstream] = {}
-        self._askers: dict[object, AuthCallers] = {}
+        self._askers: dict[object, Callers] = {}
         self._key_sets: dict[str, KeySet] = {}
         self.fences = Fences()
         self._tasks = Tasks()
@@ -105,7 +105,9 @@ class RouteTable:
         if url and url not in self._key_sets:
             # Kept over a reload, which must work while the issuer is down.
             self._key_sets[url] = (before and before._key_sets.get(url)) or KeySet(url)
-        return JwtCallers(plan.jwt, rule, self._key_sets[url] if url else None)
+        if (alike := (repr(dict(plan.jwt)), rule)) not in self._askers:  # and so do those that take the same tokens
+            self._askers[alike] = JwtCallers(plan.jwt, rule, self._key_sets[url] if url else None)
+        return self._askers[alike]
 
     def _serving(self, endpoint: str, plan: Plan) -> Upstream:
         if endpoint.startswith("/"):

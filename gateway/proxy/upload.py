@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from time import monotonic
 
+from gateway.aio.chunks import chunks_of
 from gateway.aio.spool import IN_MEMORY, Spool
 from gateway.core.errors import messages
 from gateway.core.http.request import Request
@@ -21,7 +22,7 @@ class Upload:
         self._request = request
         self.client = client
         self._budget = budget
-        self._unspooled = b""
+        self._unspooled, self._is_streaming = b"", False
         whole = client.small_body()
         self.spool = Spool(whole or b"")
         self.complete = whole is not None  # the client has sent all of it
@@ -76,7 +77,7 @@ class Upload:
         return body
 
     async def read_up_to(self, limit: int, trace: Trace) -> int:
-        """The body's size, or as much as has come once that passes `limit`. `chunks` still gives all of it."""
+        """The body's size, or as much as has come once that passes `limit`. `to_forward` gives all of it."""
         if self.complete and not self._unspooled:
             return self.spool.size
         spool, budget, started = self.spool, self._budget, monotonic()
@@ -114,12 +115,11 @@ class Upload:
                 return b""
             self._unspooled = await self._next()
         body = self.in_one_piece()
-        return self.chunks() if body is None else body
+        return chunks_of(self.spool, then=self._rest) if body is None else body
 
-    async def chunks(self) -> AsyncIterator[bytes]:
-        async for chunk in self.spool.chunks():
-            yield chunk
-        chunk, self._unspooled = self._unspooled, b""
-        yield chunk
-        while not self.complete:
-            yield await self._next()
+    async def _rest(self) -> bytes | None:
+        """The next chunk that is not in the spool. The first may be empty, so that the head need not wait for it."""
+        if not self._is_streaming:
+            chunk, self._unspooled, self._is_streaming = self._unspooled, b"", True
+            return chunk
+        return None if self.complete else await self._next()

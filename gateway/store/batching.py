@@ -9,7 +9,7 @@ from math import inf
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-import msgspec
+from mypy_extensions import mypyc_attr
 
 from gateway.aio.alarm import Alarm
 from gateway.store.contract import StoreUnavailable
@@ -22,11 +22,10 @@ log = logging.getLogger(__name__)
 CLOSING = 0.5
 
 
-class StoreCall(msgspec.Struct, Generic[T], eq=False):
-    op: T
-    future: asyncio.Future[Any]
-    deadline: float
-    sent_at: float | None = None  # None while the store can't have it
+class StoreCall(Generic[T]):
+    def __init__(self, op: T, future: asyncio.Future[Any], deadline: float) -> None:
+        self.op, self.future, self.deadline = op, future, deadline
+        self.sent_at: float | None = None  # None while the store can't have it
 
     def answer(self, result: Any) -> None:
         if self.future.done():
@@ -48,6 +47,7 @@ def fail_unexpectedly(calls: Iterable[StoreCall[T]], error: Exception) -> None:
     fail(calls, f"an unexpected error: {error!r}")
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Batcher(ABC, Generic[T]):
     """Every call has `timeout` seconds from its own start, whatever becomes of the calls around it."""
 

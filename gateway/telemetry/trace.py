@@ -1,10 +1,10 @@
 """What the log and the metrics learn about one request. The request's path writes to it, and never reads it."""
 
 from collections.abc import Callable
+from copy import copy
 from time import monotonic
 
-import msgspec
-from msgspec.structs import replace
+from mypy_extensions import mypyc_attr
 
 from gateway.core.http.request import Request
 from gateway.core.problems import Diagnosis
@@ -14,11 +14,8 @@ from gateway.telemetry.observed import Sighting
 MAX_PATH = 1024
 
 
-class Trace(msgspec.Struct, gc=False):
-    route: str
-    request_id: str
-    report: Callable[["Trace"], None] | None
-    started: float
+@mypyc_attr(serializable=True)
+class Trace:
     method: str = "-"
     path: bytes = b""  # without the query
     traceparent: bytes | None = None
@@ -49,6 +46,9 @@ class Trace(msgspec.Struct, gc=False):
     waited: float = 0.0  # the client's own upload or download, or the request that it duplicates
     held: float = 0.0  # the part of `waited` in which the upstream accepted no connections
 
+    def __init__(self, route: str, request_id: str, report: Callable[["Trace"], None] | None, started: float) -> None:
+        self.route, self.request_id, self.report, self.started = route, request_id, report, started
+
     @property
     def shown_path(self) -> str:
         return self.path[:MAX_PATH].decode("latin-1")
@@ -62,4 +62,4 @@ class Trace(msgspec.Struct, gc=False):
         """Reports the request, once. With `early`, its work goes on, and so the report gets a copy."""
         if report := self.report:
             self.report, self.seconds = None, (at or monotonic()) - self.started
-            report(replace(self) if early else self)
+            report(copy(self) if early else self)

@@ -8,7 +8,8 @@ import subprocess
 
 import pytest
 
-from tests.harness.gateway import ONCEGATE, environment, oncegate
+from gateway import __version__
+from tests.harness.gateway import COMPILED, ONCEGATE, environment, oncegate
 from tests.harness.processes import ROOT, Process, accepts, children_of, free_port, is_alive, wait_for
 
 
@@ -163,3 +164,7 @@ def test_text_is_printed_whatever_the_locale(tmp_path):
 
 def test_the_schema_file_is_current():
     assert oncegate("schema").stdout == (ROOT / "config/schema.json").read_text(), "run: make docs"
+
+
+def test_the_version_says_which_build_it_is():
+    assert oncegate("--version").stdout == f"oncegate {__version__} ({'compiled' if COMPILED else 'pure Python'})\n"

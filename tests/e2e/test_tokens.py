@@ -1,11 +1,19 @@
 """`caller.jwt`: tenants in a token, and why a token is refused."""
 
+import asyncio
 import json
+import signal
 import time
 import uuid
 
 import pytest
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from jwt import encode
 
+from gateway.config.caller_schema import Jwt
+from gateway.core.callers.rule import CallerRule
+from gateway.core.http.request import Head, Peer, parse_request
+from gateway.proxy.callers.tokens import JwtCallers
 from tests.harness.gateway import oncegate
 from tests.harness.issuer import Issuer
 from tests.harness.processes import wait_for
@@ -90,3 +98,56 @@ def test_the_log_the_report_and_the_console_say_why_a_token_is_refused(launch, u
         assert cause in line["cause"] and advice in line["advice"]
         assert cause in report and cause in console
     assert "secret-name" not in report + console + gateway.output()
+
+
+def test_a_token_that_was_verified_is_refused_once_it_expires(launch, upstream, issuer):
+    gateway, expires = launch(defaults={"caller": {"jwt": {"jwks_url": issuer.url}}}), int(time.time()) + 3
+    token = issuer.bearer(exp=expires)
+    first = gateway.post(headers=token)
+    assert gateway.post(headers=token).is_replay_of(first)
+    wait_for(lambda: time.time() >= expires)
+    assert gateway.post(headers=token).code == "caller_unverified" and upstream.count == 1
+
+
+def test_a_token_that_was_verified_is_refused_once_its_key_is_withdrawn(launch, issuer):
+    gateway, old = launch(defaults={"caller": {"jwt": {"jwks_url": issuer.url}}}), issuer.bearer()
+    first = gateway.post(headers=old)
+    issuer.rotate()
+    new = issuer.bearer()
+    wait_for(lambda: gateway.post(headers=new).is_replay_of(first), 60)
+    assert gateway.post(headers=old).code == "caller_unverified"
+
+
+def test_a_token_that_was_verified_is_refused_after_a_reload_with_another_key(launch, issuer, tmp_path):
+    def publish():
+        pem = issuer.key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+        (tmp_path / "issuer.pem").write_bytes(pem)
+
+    publish()
+    gateway = launch(defaults={"caller": {"jwt": {"public_key_file": str(tmp_path / "issuer.pem")}}})
+    first = gateway.post(headers=(old := issuer.bearer()))
+    issuer.rotate()
+    publish()
+    gateway.signal(signal.SIGHUP)
+    wait_for(lambda: gateway.events("reloaded"))
+    assert gateway.post(headers=old).code == "caller_unverified"
+    assert gateway.post(headers=issuer.bearer()).is_replay_of(first)
+
+
+def test_a_token_that_one_route_has_verified_is_nothing_to_a_route_with_another_secret(launch):
+    gateway = launch(routes=[{"path": f"/{letter}", "caller": {"jwt": {"secret": letter * 32}}} for letter in "ab"])
+    token = {"Authorization": f"Bearer {encode({'sub': 'ann', 'exp': time.time() + 600}, 'a' * 32)}"}
+    assert gateway.post("/a", headers=token).status == 201
+    assert gateway.post("/b", "key-2", headers=token).code == "caller_unverified"
+
+
+def test_only_so_many_tokens_are_remembered():
+    async def remembered_after(count):
+        callers = JwtCallers(Jwt(secret="s" * 32), CallerRule(kind="jwt", stable=True), None)
+        for number in range(count):
+            token = encode({"sub": str(number), "exp": time.time() + 600}, "s" * 32).encode()
+            head = Head(method="POST", target=b"/", headers=[(b"Host", b"a"), (b"Authorization", b"Bearer " + token)])
+            await callers.identify(parse_request(head, Peer(b"", b"http", False), "id"))
+        return len(callers._verified)
+
+    assert asyncio.run(remembered_after(10_100)) == 10_000

@@ -17,6 +17,7 @@ from gateway.core.records import REMOVE, Update
 from gateway.store.contract import ClaimResult, StoreUnavailable, Unreadable
 from gateway.store.encoding import Sealer
 from tests.engine.rig import CLOSE, KEY, REFUSE, Rig, response, told, until
+from tests.harness.bugs import patches_the_source
 
 
 def never():
@@ -226,6 +227,7 @@ def test_writes_for_a_server_that_stays_down_do_not_hold_up_anothers(tmp_path):
     uvloop.run(run())
 
 
+@patches_the_source
 def test_a_response_that_is_being_replayed_is_not_shared_once_it_has_been_erased(tmp_path):
     async def run():
         async with Rig(tmp_path) as rig:

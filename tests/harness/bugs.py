@@ -1,5 +1,11 @@
 """Exceptions that no code expects."""
 
+import pytest
+
+from tests.harness.gateway import COMPILED
+
+patches_the_source = pytest.mark.skipif(COMPILED, reason="compiled functions can't be replaced")
+
 BUG = "a bug that a test has planted"
 
 

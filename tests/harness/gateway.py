@@ -5,27 +5,32 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.core import decide
 from tests.harness import client
 from tests.harness.processes import ROOT, Process, wait_for
 
 _INSTALLED = os.environ.get("INSTALLED_ONCEGATE")  # set by scripts/check-wheel
-ONCEGATE = [_INSTALLED] if _INSTALLED else [sys.executable, "-m", "gateway"]
+ONCEGATE = [_INSTALLED] if _INSTALLED else [sys.executable, "-P", "-m", "gateway"]
+# Gateways run the build that the tests have imported. `make test COMPILED=1` puts the compiled one first.
+_BUILD = Path(decide.__file__).parents[2]
+COMPILED = not decide.__file__.endswith(".py")
 TOKEN = "the-admin-token"
 
 
 def environment(extra=None):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ONCEGATE_")}
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # each start would compile the package again
-    return {**inherited, "PYTHONPATH": "" if _INSTALLED else str(ROOT), **(extra or {})}
+    return {**inherited, "PYTHONPATH": "" if _INSTALLED else f"{_BUILD}:{ROOT}", **(extra or {})}
 
 
 def checkout(commit, folder):
     """Unpacks the package as it was at `commit`, or as it is, and gives the environment in which ONCEGATE runs it."""
     if commit is None:
-        return {"PYTHONPATH": str(shutil.copytree(ROOT / "gateway", folder / "copy/gateway").parent)}
+        return {"PYTHONPATH": str(shutil.copytree(_BUILD / "gateway", folder / "copy/gateway").parent)}
     archive = subprocess.run(["git", "archive", commit, "gateway"], cwd=ROOT, capture_output=True, check=True).stdout
     (folder := folder / commit).mkdir(exist_ok=True)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)

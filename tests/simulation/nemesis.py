@@ -45,7 +45,7 @@ class Nemesis:
         return True
 
     def may_cancel(self, coroutine):
-        if self.does("cancel") and coroutine.inner.__name__ != _LASTING:
+        if self.does("cancel") and getattr(coroutine.inner, "__name__", "compiled") != _LASTING:
             self.note(f"{NODE.get()} will cancel {_where(coroutine)}")
             coroutine.loop.call_later(self._rng.choice([0, 0, 0.001, 0.1]), coroutine.task.cancel)
 

@@ -10,7 +10,7 @@ from gateway.store.postgres.connection import Connection
 from gateway.store.redis.link import Link
 from gateway.store.redis.sentinel import SentinelTopology
 from gateway.store.sqlite.database import Database
-from tests.harness.bugs import BUG, break_once
+from tests.harness.bugs import BUG, break_once, patches_the_source
 from tests.harness.redis import SentinelGroup
 
 
@@ -64,6 +64,7 @@ def test_a_connection_lost_at_any_step_logs_no_bug(step, open_store, shared_post
 
 
 @pytest.mark.parametrize("step", ["_new_connection", "_open"])
+@patches_the_source
 def test_a_redis_link_fails_its_calls_and_connects_again(step, open_store, shared_redis, monkeypatch, caplog):
     db = open_store(shared_redis.url)
     break_once(monkeypatch, Link, step)

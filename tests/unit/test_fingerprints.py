@@ -2,13 +2,14 @@
 
 import json
 import random
+from urllib.parse import unquote_to_bytes
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gateway.core.http.request import Head, Peer, parse_request
-from gateway.core.identity import documents
+from gateway.core.identity import documents, forms
 from gateway.core.identity.content import Content
 from gateway.core.identity.fingerprint import IdentityRule, identify
 from gateway.core.identity.keys import KeyRule, parse_source
@@ -112,3 +113,26 @@ def test_multipart_is_its_parts_whatever_the_boundary(forms):
 
 def test_no_part_runs_into_the_next():
     assert fingerprint("bc", "a", b"/x") != fingerprint("c", "ab", b"/x") != fingerprint("c", "b", b"/xa")
+
+
+@given(st.integers(-3, 3), st.sampled_from(['"]]"', '"[{"', r'"\"["', r'"\\"', '""', "[]", '{"]":1}']), st.integers())
+def test_the_shortcut_finds_the_same_bodies_too_deep(beyond, decoy, seed):
+    rng, text = random.Random(seed), "1"
+    for _ in range(documents.MAX_DEPTH + beyond):
+        text = rng.choice([f"[{decoy},{text}]", f"[{text},{decoy}]", f'{{"[":{decoy},"}}":{text}}}'])
+    quick = documents.quick_canonical(text.encode())
+    try:
+        assert quick == documents.canonical(documents.parse(text.encode())[0], ())
+    except ValueError:
+        assert quick is None and beyond >= 0
+
+
+def test_the_shortcut_takes_escapes_and_many_brackets():
+    body = json.dumps({"items": [{"name": 'a "café"\n', "tags": [[number]]} for number in range(2000)]}).encode()
+    assert documents.quick_canonical(body) == documents.canonical(documents.parse(body)[0], ())
+
+
+@given(st.lists(st.sampled_from([b"%", b"5", b"B", b"D", b"b", b"%5B", b"%5D", b"%25", b"+", b"%2B", b"a"])))
+def test_a_forms_value_is_decoded_as_the_standard_library_does(pieces):
+    text = b"".join(pieces)
+    assert forms.urlencoded_values(b"x=1&a=" + text, b"a") == [unquote_to_bytes(text.replace(b"+", b" "))]

@@ -1,8 +1,8 @@
 """What a record keeps of its caller, and whether a later request is that caller's."""
 
+import dataclasses
+from dataclasses import dataclass
 from hashlib import sha256
-
-import msgspec
 
 from gateway.core.callers.names import Kind, steers
 from gateway.core.callers.rule import DEFAULT_RULE, LONG_ENOUGH, Caller, CallerRule, FieldName
@@ -37,12 +37,13 @@ def _salted(salt: bytes, value: bytes) -> bytes:
     return sha256(salt + value).digest()[:8]
 
 
-class CallerMatch(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class CallerMatch:
     """How a request's caller compares with a record's."""
 
     comparable: bool  # the record has kept all that the route's rule looks at
-    differs: list[FieldName] = []
-    shared: list[FieldName] = []  # the fields that both requests have, equal or not
+    differs: list[FieldName] = dataclasses.field(default_factory=list)
+    shared: list[FieldName] = dataclasses.field(default_factory=list)  # those that both requests have, equal or not
     independent: bool = False  # the route's rule is stable, names them both, and says that they are two callers
 
     @property

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
+from mypy_extensions import mypyc_attr
 
+from gateway.core.cached import cached
 from gateway.core.callers.names import Kind, is_lasting, is_new_each_time, kind_of_name, steers
 from gateway.core.digest import digest
 from gateway.core.http.headers import TOKEN, cookies
@@ -56,8 +57,9 @@ AUTHORIZATION = FieldName("header", b"authorization")
 API_CALLER = FieldName("api", b"id")
 
 
-class Caller(msgspec.Struct, frozen=True, gc=False):
-    name: object  # callers with different names have different records; None under `caller: none`
+@dataclass(slots=True)
+class Caller:
+    name: Any  # callers with different names have different records; None under `caller: none`
     # What a retry is compared by before it gets the response, by label. Repeats are joined by line breaks, in their
     # order, which can decide who logs in.
     fields: dict[bytes, bytes]
@@ -88,6 +90,7 @@ def places(request: Request) -> list[tuple[str, dict[bytes, list[bytes]]]]:
     return found
 
 
+@mypyc_attr(native_class=False)
 @dataclass(frozen=True, kw_only=True)
 class CallerRule:
     kind: str  # credentials, none, fields, jwt or auth
@@ -98,11 +101,11 @@ class CallerRule:
     token: FieldName = AUTHORIZATION  # where a JWT is
     asks: tuple[str, ...] = ()  # under `auth`: its URL, and where the answer has the id
 
-    @cached_property
+    @cached
     def ordered(self) -> list[FieldName]:
         return sorted(set(self.fields))
 
-    @cached_property
+    @cached
     def digest(self) -> bytes:
         """Equal only for rules that give any one request the same name."""
         return digest(self.kind, self.ordered, self.token, self.asks)[:8]
@@ -212,7 +215,7 @@ def _steering(place: str, names: tuple[bytes, ...], harmless: frozenset[FieldNam
 
 def _without_session(request: Request) -> Request:
     fields = {name: values for name, values in request.fields.items() if name != _MCP_SESSION[1:]}
-    return msgspec.structs.replace(request, fields=fields)
+    return replace(request, fields=fields)
 
 
 @lru_cache(maxsize=1024)

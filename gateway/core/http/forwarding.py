@@ -4,10 +4,9 @@ import base64
 import contextlib
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import Enum, auto
 from urllib.parse import unquote_to_bytes
-
-from msgspec.structs import replace
 
 from gateway.core.http.headers import KEY_HEADERS, Headers, to_lines, without
 from gateway.core.http.request import Request

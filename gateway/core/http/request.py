@@ -2,11 +2,10 @@
 
 import ipaddress
 import re
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 from urllib.parse import unquote_to_bytes
-
-import msgspec
 
 from gateway.core.http.headers import HOP_BY_HOP, KEY_HEADERS, Headers, named_by_connection, tokens, without
 from gateway.core.problems import Problem
@@ -22,17 +21,19 @@ _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#@]+)([/?].*)?", re.IGNORECASE)
 _HOST = re.compile(rb"(\[[0-9a-f:.]+\]|[a-z0-9._~%!$&'()*+;=-]*)(?::[0-9]*)?")
 
 
-class Head(msgspec.Struct, frozen=True, gc=False, kw_only=True):
+@dataclass(slots=True)
+class Head:
     """A request's head, as it was sent."""
 
     method: str
     target: bytes
-    version: str = "1.1"
     headers: Headers
+    version: str = "1.1"
     websocket: bool = False  # it asks for an upgrade, and the server can carry one
 
 
-class Peer(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class Peer:
     """The other end of a client's connection."""
 
     address: bytes
@@ -40,7 +41,8 @@ class Peer(msgspec.Struct, frozen=True, gc=False):
     trusted: bool  # it is in `trusted_proxies`
 
 
-class Request(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class Request:
     id: str
     method: str
     target: bytes
@@ -109,27 +111,13 @@ def parse_request(head: Head, peer: Peer, new_id: str) -> Request:
     path, _, query = target.partition(b"?")
     if b"#" in path:  # routes and the upstream could disagree on where the path ends
         raise Problem("bad_request", "The path may not hold a '#'. Leave out the fragment, or write %23.")
-    given_id, length = fields.get(b"x-request-id"), fields.get(b"content-length")
+    given_id, sizes = fields.get(b"x-request-id"), fields.get(b"content-length")
     request_id = given_id[0][:_MAX_ID].decode("latin-1") if given_id else new_id
+    segments, host, length = split_path(path), host_name(hosts[0]) if hosts else b"", int(sizes[0]) if sizes else 0
     return Request(
-        request_id,
-        method,
-        target,
-        version,
-        path,
-        query,
-        segments=split_path(path),
-        host=host_name(hosts[0]) if hosts else b"",
-        headers=headers,
-        fields=fields,
-        length=int(length[0]) if length else 0,
-        chunked=chunked,
-        websocket=head.websocket,
-        peer=peer,
-        lost_forwarding=lost_forwarding,
-        untrusted_addresses=untrusted_addresses,
-        removed=removed,
-    )
+        request_id, method, target, version, path, query, segments, host, headers, fields, length, chunked,
+        head.websocket, peer, lost_forwarding, untrusted_addresses, removed,
+    )  # fmt: skip
 
 
 @lru_cache(maxsize=256)

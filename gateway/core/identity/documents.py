@@ -18,13 +18,15 @@ MAX_VALUES = 1_000_000
 
 AMBIGUOUS = object()  # stands for a member that is repeated with different values
 # In a pointer to ignore, what `*` becomes. It is no valid text, so no member has this name.
-EACH = "\ud800*"
+EACH = chr(0xD800) + "*"
 
 _NUMBER = re.compile(rb"(-?)([0-9]++)(?:\.([0-9]++))?(?:[eE]([-+]?)0*+([0-9]{0,18}+))?")
 _SPELT_OUT = 20  # zeros
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _quick_decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 _encode_in_order = msgspec.json.Encoder().encode
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
 _MINUS_ZERO = re.compile(rb"-0[\s,\]}]|-0$")  # the one integer that is not written as it is read
 
 
@@ -111,32 +113,44 @@ def _too_deep(value: Any) -> bool:
 
 def quick_canonical(body: Body) -> bytes | None:
     """What `parse` and `canonical` would give, at half the cost, or None unless it is sure to be the same."""
-    if not isinstance(body, bytes) or b"\\" in body or len(body) > MAX_VALUES:
-        return None
-    if body.count(b"{") + body.count(b"[") > MAX_DEPTH:
-        return None
-    try:
-        encoded = _encode(_quick_decode(body))
-    except ValueError:
-        return None
-    # With no escapes nothing grows, so nothing has been dropped from a body that keeps its length.
-    if len(encoded) == len(body):
-        return encoded
-    # And every colon comes through, unless a repeated member was dropped.
-    return encoded if encoded.count(b":") == body.count(b":") and not _MINUS_ZERO.search(body) else None
+    return _quickly(body, _encode)[1]
 
 
 def parse_quickly(body: Body) -> Any:
     """Like `parse`, but integers are ints. None unless it is sure that the body is JSON and repeats no member."""
-    if not isinstance(body, bytes) or len(body) > MAX_VALUES or body.count(b"{") + body.count(b"[") > MAX_DEPTH:
-        return None
+    return _quickly(body, _encode_in_order)[0]
+
+
+def _quickly(whole: Body, encoder: Callable[[Any], bytes]) -> tuple[Any, bytes | None]:
+    """The value, and its encoding. This parser drops a repeated member without a word, so that has to be ruled out."""
+    if was_too_complex(body := bytes(whole)):
+        return None, None
     try:
-        value = _quick_decode(body)
-        # Every colon comes through, unless a repeated member was dropped. An escaped one could make up for that.
-        sure = _encode_in_order(value).count(b":") == body.count(b":") and b"\\u003" not in body
-    except ValueError:
-        return None
-    return value if sure and not _MINUS_ZERO.search(body) else None
+        encoded = encoder(value := _quick_decode(body))
+    except (ValueError, RecursionError):
+        return None, None
+    # With no escapes nothing grows, so nothing has been dropped from a body that keeps its length.
+    if b"\\" in body or len(encoded) != len(body):
+        # And every colon comes through, unless a member was dropped. An escaped one could make up for that.
+        has_all_colons = encoded.count(b":") == body.count(b":") and b"\\u003a" not in body and b"\\u003A" not in body
+        if not has_all_colons or _MINUS_ZERO.search(body):
+            return None, None
+    may_be_too_deep = body.count(b"{") + body.count(b"[") > MAX_DEPTH
+    return (None, None) if may_be_too_deep and _nests_too_deep(encoded) else (value, encoded)
+
+
+def _nests_too_deep(text: bytes) -> bool:
+    """Of valid JSON. It looks at its brackets alone, since a walk through the value would cost more than parsing."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    brackets = text.translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
+    if b'"' in brackets:  # some are inside strings
+        brackets = b"".join(brackets.split(b'"')[::2])
+    for levels_left in range(MAX_DEPTH, 0, -1):
+        if len(brackets) <= 2 * levels_left:
+            return False
+        brackets = brackets.replace(b"[]", b"")  # which takes one level off
+    return bool(brackets)
 
 
 def canonical(value: Any, ignore: Iterable[Pointer], *, by_value: bool = False) -> bytes:

@@ -3,12 +3,13 @@
 import contextlib
 import sys
 import uuid
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from hashlib import sha256
 
-import msgspec
+from mypy_extensions import mypyc_attr
 
+from gateway.core.cached import cached
 from gateway.core.callers.matching import CallerMatch
 from gateway.core.callers.rule import CallerRule, FieldName
 from gateway.core.calls import Call, Protocol
@@ -25,6 +26,7 @@ from gateway.core.problems import Problem
 from gateway.core.records import ENDPOINT_SIZE
 
 
+@mypyc_attr(native_class=False)
 @dataclass(frozen=True, kw_only=True)
 class IdentityRule:
     """A route's settings for `key`, `key_scope` and `fingerprint`, and the values that it notes of a request."""
@@ -47,12 +49,12 @@ class IdentityRule:
     lookup: str | None = None  # a URL with placeholders
     looks_up_changes: bool = False  # that a thing exists shows only that a POST has acted, unless `match` says more
 
-    @cached_property
+    @cached
     def ignored_in_keys(self) -> Ignored:
         """A key that is made from content takes numbers as they are written."""
         return replace(self.ignore, spelling=False, frozen_limit=True)
 
-    @cached_property
+    @cached
     def leeway(self) -> tuple[bytes, ...]:
         """Digests of what the fingerprint leaves out. With `fingerprint: none`, of the sources of the key."""
         ignore = self.ignore
@@ -69,21 +71,22 @@ class IdentityRule:
         )
 
 
-class Identity(msgspec.Struct, gc=False):
+@dataclass(slots=True)
+class Identity:
     key: str  # as operators see it
     parts: list[str]
     fingerprint: bytes
     # What makes a key with the same text another key, such as a webhook's subscription: digests of values, by digests
     # of how each was read. Only values that were read in the same way are ever compared. So no change of config can
     # make a request differ from itself.
-    qualifiers: dict[bytes, bytes] = {}
+    qualifiers: dict[bytes, bytes] = field(default_factory=dict)
     from_content: bool = False
     first_try: bool = False  # its key is made from its content, and it says that it is no retry
     generated: bool = False
     call: Call | None = None
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = field(default_factory=dict)
     lookup: str | None = None  # the URL, if the request has all its values
-    lookup_values: list[str | None] = []
+    lookup_values: list[str | None] = field(default_factory=list)
     as_sent: bytes = b""  # a digest of its target and its body, where the rule has any `leeway`
     alias: "Identity | None" = None  # under another text that its key may have been filed under
 
@@ -92,7 +95,8 @@ class Identity(msgspec.Struct, gc=False):
         return not self.from_content and is_random(self.key)
 
 
-class Comparison(msgspec.Struct, frozen=True, gc=False):
+@dataclass(slots=True)
+class Comparison:
     """How a request compares with a record of its key."""
 
     same_id: bool  # it is this caller's own record

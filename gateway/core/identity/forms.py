@@ -22,15 +22,9 @@ T = TypeVar("T")
 Span = tuple[int, int]
 
 
-def _fields(data: Body) -> Iterator[bytes]:
-    """Unlike `parse_qsl`, this never holds all fields of a large form."""
-    start = 0
-    while start < len(data):
-        end = data.find(b"&", start)
-        if end < 0:
-            end = len(data)
-        yield data[start:end]
-        start = end + 1
+def _fields(data: Body) -> list[bytes]:
+    fields = bytes(data).removesuffix(b"&").split(b"&", MAX_FIELDS + 2) if len(data) else []
+    return _all(iter(fields))
 
 
 def _all(fields: Iterator[T]) -> list[T]:
@@ -41,16 +35,20 @@ def _all(fields: Iterator[T]) -> list[T]:
 
 
 def _decoded(text: bytes) -> bytes:
-    return unquote_to_bytes(text.replace(b"+", b" ")) if len(text) <= _MAX_TEXT else text
+    if len(text) > _MAX_TEXT:
+        return text
+    # Most names have no other escapes than brackets, and the general way costs five times as much.
+    text = text.replace(b"+", b" ").replace(b"%5B", b"[").replace(b"%5D", b"]")
+    return unquote_to_bytes(text) if b"%" in text else text
 
 
 def urlencoded_values(data: Body, name: bytes) -> list[bytes]:
-    pairs = (field.partition(b"=") for field in _all(_fields(data)))
+    pairs = (field.partition(b"=") for field in _fields(data))
     return [_decoded(value) for field, _, value in pairs if _decoded(field) == name]
 
 
 def urlencoded_digest(data: Body, ignore: frozenset[bytes]) -> bytes:
-    named = [(_decoded(field.partition(b"=")[0]), field) for field in _all(_fields(data))]
+    named = [(_decoded(field.partition(b"=")[0]), field) for field in _fields(data)]
     return sha256(b"&".join(_in_order(named, ignore))).digest()
 
 
@@ -95,7 +93,7 @@ def multipart_digest(body: Body, content_type: bytes, *, form: bool, ignore: fro
     return sha256(b"".join(_in_order(named, ignore))).digest()
 
 
-def _in_order(named: list[tuple[bytes, bytes]], ignore: frozenset[bytes]) -> Iterator[bytes]:
+def _in_order(named: list[tuple[bytes, bytes]], ignore: frozenset[bytes]) -> list[bytes]:
     """Repeats of a name keep their order. So do a[][x] and a[][y], which Rails and PHP group by it."""
     named.sort(key=lambda pair: pair[0].partition(b"[]")[0])
-    return (field for name, field in named if name not in ignore)
+    return [field for name, field in named if name not in ignore]

@@ -3,13 +3,14 @@
 import contextlib
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import http_sf
 import msgspec
+from mypy_extensions import mypyc_attr
 
+from gateway.core.cached import cached
 from gateway.core.digest import digest
 from gateway.core.http.headers import TOKEN
 from gateway.core.http.request import Request
@@ -34,6 +35,7 @@ SPELLINGS = {
 _INTEGER = re.compile(rb"-?[0-9]+")
 
 
+@mypyc_attr(native_class=False)
 @dataclass(frozen=True)
 class Source:
     kind: str  # header, json, form, query, path or content
@@ -42,15 +44,15 @@ class Source:
     def __str__(self) -> str:
         return f"{self.kind}:{self.name}" if self.name else self.kind
 
-    @cached_property
+    @cached
     def field(self) -> bytes:
         return (self.name.lower() if self.kind == "header" else self.name).encode()
 
-    @cached_property
+    @cached
     def spellings(self) -> tuple[bytes, ...]:
         return self.field, *SPELLINGS.get(self.field, ())
 
-    @cached_property
+    @cached
     def pointer(self) -> documents.Pointer:
         return documents.parse_pointer(self.name)
 
@@ -73,6 +75,7 @@ def parse_source(text: str) -> Source:
     return Source(kind, name)
 
 
+@mypyc_attr(native_class=False)
 @dataclass(frozen=True)
 class KeyRule:
     """The key is the first of `choices` that has all its sources in the request, joined."""
@@ -89,23 +92,23 @@ class KeyRule:
     def __str__(self) -> str:
         return " or ".join(" + ".join(map(str, choice)) for choice in self.choices)
 
-    @cached_property
+    @cached
     def sources(self) -> list[Source]:
         return [source for choice in self.choices for source in choice]
 
-    @cached_property
+    @cached
     def kinds(self) -> frozenset[str]:
         return frozenset(source.kind for source in self.sources)
 
-    @cached_property
+    @cached
     def needs_body(self) -> bool:
         return not self.kinds <= {"header", "query", "path"}
 
-    @cached_property
+    @cached
     def headers(self) -> frozenset[bytes]:
         return frozenset(name for source in self.sources if source.kind == "header" for name in source.spellings)
 
-    @cached_property
+    @cached
     def joins_parts(self) -> bool:
         return any(len(choice) > 1 for choice in self.choices)
 

@@ -7,8 +7,6 @@ from math import inf
 from time import monotonic
 from typing import Literal, Protocol
 
-import msgspec
-
 from gateway.aio.alarm import Alarm
 from gateway.core.http.forwarding import Delivery
 from gateway.core.http.headers import Headers, from_lines
@@ -75,30 +73,20 @@ def _always() -> bool:
     return True
 
 
-class Exchange(msgspec.Struct, eq=False):
+class Exchange:
     """`delivery` is true at every moment, after a cancellation too. It only ever moves forwards."""
 
-    head: bytes
-    body: Body
-    framing: Framing = "length"
-    may_send: Callable[[], bool] = _always  # asked in the instant before the first byte is written
     owner: Owner | None = None  # whose reserved connection it takes, if there is one
     signs_in: bool = False  # whichever connection carries it is `owner`'s from then on
-    rules: Routed | None = None  # unless it is the gateway's own
 
-    delivery: Delivery = Delivery.NOT_SENT
     server: str = ""  # the address that it was last given to
     failure: str = ""  # why there is no whole response, for the log
-    wire: Wire | None = None  # while it has a connection
-    quiet_since: float = inf  # while the upstream is not the one who is awaited
     waiter: asyncio.Future[None] | None = None
 
     heard: bool = False  # bytes have come that are no final response's whole head
     status: int = 0
     lines: bytes = b""  # its end-to-end headers
-    gateway_headers: dict[bytes, bytes] = {}  # its Oncegate-* headers, by lower-case name, which go no further
     length: int | None = None  # of the body, if the head tells
-    chunks: list[bytes] = []
     buffered: int = 0  # bytes in `chunks`
     received: int = 0  # bytes of the body so far, taken or not
     keep_up_to: int = 0  # for `rewind`: what is taken of a body up to this size is also kept
@@ -106,6 +94,24 @@ class Exchange(msgspec.Struct, eq=False):
     done: bool = False  # the last byte has arrived; the next `take` or `read` ends the body
     on_interim: Callable[[int, Headers], None] | None = None  # gets responses such as 103 Early Hints
     still_sending: asyncio.Task[None] | None = None  # if the upstream accepted the request before its end
+
+    def __init__(
+        self,
+        head: bytes,
+        body: Body,
+        *,
+        framing: Framing = "length",
+        may_send: Callable[[], bool] = _always,
+        rules: Routed | None = None,
+    ) -> None:
+        self.head, self.body, self.framing = head, body, framing
+        self.may_send = may_send  # asked in the instant before the first byte is written
+        self.rules = rules  # unless it is the gateway's own
+        self.gateway_headers: dict[bytes, bytes] = {}  # its Oncegate-* headers, in lower case, which go no further
+        self.delivery = Delivery.NOT_SENT
+        self.wire: Wire | None = None  # while it has a connection
+        self.chunks: list[bytes] = []
+        self.quiet_since = inf  # while the upstream is not the one who is awaited
 
     @property
     def headers(self) -> Headers:

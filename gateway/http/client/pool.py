@@ -6,6 +6,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple
 
+from mypy_extensions import mypyc_attr
+
 from gateway.core.http.forwarding import Delivery
 from gateway.http.client.connection import Connections, UpstreamConnection
 from gateway.http.client.exchange import Exchange, Owner
@@ -34,6 +36,7 @@ class Tls(NamedTuple):
     shows_certificate: bool = False
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Pool:
     """Never resends, follows, decodes or remembers anything."""
 

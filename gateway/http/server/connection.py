@@ -182,7 +182,7 @@ class ClientConnection(RequestReader, asyncio.Protocol):
         if cycle is self._reading:
             self._refuse(problem)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         if data and not self._transport.is_closing():
             self._transport.write(data)
 

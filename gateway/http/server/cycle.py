@@ -27,7 +27,7 @@ class Connection(Protocol):
 
     @property
     def closing(self) -> bool: ...
-    def write(self, data: bytes) -> None: ...
+    def write(self, data: bytes | memoryview) -> None: ...
     def write_last(self, cycle: "Cycle", data: bytes) -> None: ...
     def read_on(self) -> None: ...
     def interrupt(self, cycle: "Cycle", problem: Problem) -> None: ...
@@ -128,11 +128,11 @@ class Cycle:
             self._write(body, False)
         return True
 
-    def _write(self, body: bytes, more: bool) -> None:
+    def _write(self, body: bytes | memoryview, more: bool) -> None:
         if self._silent:
             body = b""
         elif self._chunked:
-            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"" if more else b"0\r\n\r\n")
+            body = (b"%x\r\n%b\r\n" % (len(body), bytes(body)) if body else b"") + (b"" if more else b"0\r\n\r\n")
         head, self._response_head = self._response_head, b""
         if more:
             self._connection.write(head)

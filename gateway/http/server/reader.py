@@ -116,7 +116,7 @@ class RequestReader(ABC):
         self.in_head = False
         self._headers = []  # trailers go here, and must never pass for headers
         self.on_request(
-            Head(method=method, target=target, version=version, headers=headers, websocket=self._tunnel),
+            Head(method, target, headers, version, self._tunnel),
             parser.should_keep_alive() and not self._tunnel,
         )
 

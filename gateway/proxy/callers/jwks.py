@@ -30,7 +30,7 @@ class KeySet:
     def __init__(self, url: str) -> None:
         # Its own cache would fetch inside a request, and would drop the keys while the issuer is down.
         self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=_FETCH_TIMEOUT)
-        self._keys: list[PublishedKey] = []
+        self.keys: list[PublishedKey] = []  # a new list after each fetch
         self._tasks = Tasks()
         self._asked_at = -inf
         self._refreshing: asyncio.Task[None] | None = None
@@ -56,7 +56,7 @@ class KeySet:
         return self._with_id(key_id)
 
     def _with_id(self, key_id: object) -> list[PublishedKey]:
-        return [key for key in self._keys if key_id in (None, key.id)]
+        return [key for key in self.keys if key_id in (None, key.id)]
 
     async def _keep_fresh(self) -> None:
         while True:
@@ -71,7 +71,7 @@ class KeySet:
     async def _fetch(self) -> None:
         try:
             published = await asyncio.wait_for(asyncio.to_thread(self._client.fetch_data), _FETCH_TIMEOUT)
-            self._keys, self.trouble = _signing_keys(published), None
+            self.keys, self.trouble = _signing_keys(published), None
         except Exception as error:  # whatever the issuer sends, the keys that we have stay in use
             self.trouble = "its answer is not JSON" if isinstance(error, JSONDecodeError) else str(error) or "timed out"
             message = f"Can't fetch the JWKS from {urlsplit(self._client.uri).hostname}: {self.trouble}"

@@ -1,7 +1,9 @@
 """`caller: {jwt: ...}`: the caller is who a verified bearer token says."""
 
 import time
-from typing import Any
+from hashlib import sha256
+from math import inf
+from typing import Any, NamedTuple
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
@@ -17,6 +19,8 @@ from gateway.proxy.callers.jwks import KeySet
 
 # An issuer's clock may be a little ahead of ours.
 _CLOCK_SKEW = 60
+# Verified tokens that a worker remembers for each `caller` rule. Each takes about half a KiB.
+_REMEMBERED = 10_000
 _OWN_KEY = "If these are your users, check that `jwks_url`, `public_key_file` or `secret` is that of their issuer"
 # The cause of a refusal, and the advice. The first that fits counts. Anyone can make a token, so none is ever quoted.
 _CAUSES: dict[type[Exception], tuple[str, str]] = {
@@ -40,22 +44,45 @@ _IF_MISSING = {
 }
 
 
+class _Verified(NamedTuple):
+    expires: float
+    name: object
+    fields: dict[bytes, bytes]
+
+
 class JwtCallers:
+    """A reload makes a new one, so no token is remembered across it."""
+
     def __init__(self, settings: Jwt, rule: CallerRule, key_set: KeySet | None) -> None:
         self._rule = rule
         self._settings = settings
         self._key_set = key_set
         self._key = public_key(settings.public_key_file) if settings.public_key_file else settings.secret
+        self._verified: dict[bytes, _Verified] = {}  # by the token's digest, the oldest first
+        self._verified_with: object = None  # the issuer's keys
 
     async def identify(self, request: Request) -> Caller:
+        token, keys = self._rule.jwt_in(request), self._key_set.keys if self._key_set else None
+        if keys is not self._verified_with:
+            self._verified, self._verified_with = {}, keys
+        # Held from here on, so that what is verified with old keys is never remembered under new ones.
+        verified, name = self._verified, sha256(token).digest()
+        if not (known := verified.get(name)) or known.expires <= time.time():
+            known = verified[name] = await self._examine(token)
+            if len(verified) > _REMEMBERED:
+                del verified[next(iter(verified))]
+        return self._rule.named(known.name, dict(known.fields), request)
+
+    async def _examine(self, token: bytes) -> _Verified:
         try:
-            claims = await self._verify(self._rule.jwt_in(request))
+            claims = await self._verify(token)
+            expires = float(int(claims["exp"])) if "exp" in claims else inf
             if not float(claims.get("nbf", 0)) <= time.time() + _CLOCK_SKEW:
                 raise jwt.ImmatureSignatureError
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
             raise _refusal(error) from None
         name, fields = caller_in(claims, self._rule.fields, compares_audience=self._settings.audience is None)
-        return self._rule.named(name, fields, request)
+        return _Verified(expires, name, fields)
 
     async def _verify(self, token: bytes) -> dict[str, Any]:
         if self._key_set is None:

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any, cast
 
 import hiredis
+from mypy_extensions import mypyc_attr
 
 from gateway.aio.alarm import Alarm
 from gateway.store.batching import StoreCall, fail
@@ -21,6 +22,7 @@ pack_command = cast(Callable[[tuple[bytes, ...]], bytes], hiredis.pack_command) 
 _PASSING = ("LOADING", "BUSY", "ERR max number of clients")
 
 
+@mypyc_attr(native_class=False)
 class ErrorReply(StoreUnavailable):
     """Redis answered with an error that waiting won't mend."""
 

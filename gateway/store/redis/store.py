@@ -1,16 +1,13 @@
 """The store contract on Redis. `lua/layout.lua` describes the layout."""
 
-import asyncio
-import random
-import re
 from binascii import hexlify
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from gateway.aio.tasks import gather_all
 from gateway.config.store_url import RedisUrl
-from gateway.core.life import COMPLETED, LAPSED, RUNNING, Change, State, state_of
+from gateway.core.life import RUNNING, Change, State
 from gateway.core.records import FORMAT, Claim, Record, Ref, Search, Update
 from gateway.store.contract import (
     GRANTED,
@@ -23,11 +20,19 @@ from gateway.store.contract import (
     StoreUnavailable,
     Unreadable,
     Vitals,
-    unreadable_record,
 )
-from gateway.store.redis import scripts
+from gateway.store.redis import scanning, scripts
 from gateway.store.redis.cluster import ClusterTopology
 from gateway.store.redis.fitness import Accepted
+from gateway.store.redis.layout import (
+    NO_ID,
+    RECORD_NAME,
+    UNFINISHED_SETS,
+    bucket_name,
+    first_name,
+    record_in,
+    records_in,
+)
 from gateway.store.redis.pipeline import ErrorReply, pack_command
 from gateway.store.redis.primary import Durability, Primary
 from gateway.store.redis.scripts import HEADER, Script
@@ -35,74 +40,12 @@ from gateway.store.redis.sentinel import SentinelTopology
 from gateway.store.redis.topology import BUCKETS, Topology
 
 _TOPOLOGIES = {"standalone": Topology, "sentinel": SentinelTopology, "cluster": ClusterTopology}
-_RECORD_NAME = re.compile(rb".*:\{([0-9a-f]{2})\}([0-9a-f]{30})(?::([0-9a-f]{32}))?")
-_NO_ID = bytes(16)  # of a key's first record, if that can't be read
 _REDIRECTS = ("MOVED", "ASK", "READONLY")
 _NOT_APPLIED = (*_REDIRECTS, "TRYAGAIN", "CLUSTERDOWN", "OOM")
-_PAGE = b"1000"
-# SCAN gives a name twice only if Redis shrinks its table, and then one of the last that it gave.
-_PAGES_REMEMBERED = 4
-# Nearly always enough for a record's header and description.
-_START = b"767"
-_COMPLETED = bytes((FORMAT, COMPLETED))
-_UNFINISHED = (b":running4", b":lapsed4", b":running3", b":lapsed3", b":running2", b":running", b":lapsed")
 
 
 def _always(_: object) -> bool:
     return True
-
-
-def _bucket(namespace: str, number: int) -> bytes:
-    return b"%b:{%02x}" % (namespace.encode(), number)
-
-
-def _first_name(ref: Ref) -> bytes:
-    return b"%b:{%02x}%b" % (ref.namespace.encode(), ref.key[0], hexlify(ref.key[1:]))
-
-
-def _record(ref: Ref, now: float, data: bytes, expires: int | None = None) -> Record:
-    version, phase, own_id, fingerprint, id_scheme, token, created, deadline, _, _, status, size = HEADER.unpack_from(
-        data
-    )
-    state = state_of(phase, deadline, now)
-    since = created if state is State.IN_FLIGHT else deadline
-    return Record(
-        ref=Ref(ref.namespace, ref.key, own_id),
-        version=version,
-        state=state,
-        fingerprint=fingerprint,
-        id_scheme=id_scheme,
-        token=token,
-        created=created,
-        since=since,
-        status=status,
-        meta=data[HEADER.size : HEADER.size + size],
-        payload=data[HEADER.size + size :] or None,
-        expires=None if phase == RUNNING else expires,
-        age=now - since,
-        grace=max(deadline - now, 0) if phase == LAPSED else 0,
-    )
-
-
-def _records(ref: Ref, reply: list[Any]) -> list[Record]:
-    """Of the time, and an entry or an unreadable record's name for each."""
-    records = []
-    for entry in reply[1:]:
-        if isinstance(entry, bytes):
-            match = _RECORD_NAME.fullmatch(entry)
-            own_id = bytes.fromhex(match[3].decode()) if match and match[3] else _NO_ID
-            records.append(unreadable_record(Ref(ref.namespace, ref.key, own_id)))
-        else:
-            records.append(_record(ref, reply[0], *entry))
-    return records
-
-
-def _is_skipped(namespace: str, start: object, may_skip: MaySkip) -> bool:
-    """Only if the start of the record is enough to tell. After an error, the script is tried."""
-    if not isinstance(start, bytes) or len(start) < HEADER.size or start[:2] != _COMPLETED:
-        return False
-    whole = HEADER.size + HEADER.unpack_from(start)[-1] <= len(start)
-    return whole and may_skip(_record(Ref(namespace, b"", b""), 0, start))
 
 
 def _packed(searches: tuple[Search, ...]) -> bytes:
@@ -115,7 +58,7 @@ def _packed(searches: tuple[Search, ...]) -> bytes:
 def _claim_result(ref: Ref, reply: Any) -> ClaimResult:
     if reply == 1:
         return GRANTED
-    return ClaimResult(False, [_record(ref, 0, reply)] if isinstance(reply, bytes) else _records(ref, reply))
+    return ClaimResult(False, [record_in(ref, 0, reply)] if isinstance(reply, bytes) else records_in(ref, reply))
 
 
 def _arguments(update: Update, *more: bytes) -> tuple[bytes, ...]:
@@ -173,7 +116,7 @@ class RedisStore(Store):
 
         `replicated` says of its reply whether to wait for the replicas. For a `claim`, it gives a ClaimResult.
         """
-        topology, key, name = self._topology, ref.key, name or _first_name(ref)
+        topology, key, name = self._topology, ref.key, name or first_name(ref)
         command = script.command(name, arguments)
         moves = 0
         while True:
@@ -204,7 +147,7 @@ class RedisStore(Store):
                 raise
 
     async def read(self, ref: Ref, searches: tuple[Search, ...]) -> list[Record]:
-        return _records(ref, await self._eval(scripts.CLAIM, ref, _packed(searches)))
+        return records_in(ref, await self._eval(scripts.CLAIM, ref, _packed(searches)))
 
     def claim(self, claim: Claim) -> Awaitable[ClaimResult]:
         primaries = self._topology.primaries
@@ -247,11 +190,11 @@ class RedisStore(Store):
         except StoreUnavailable as error:
             raise StoreUnavailable(str(error)) from None  # whatever became of this, the claim may stand
 
-    def update(self, ref: Ref, token: bytes, update: Update) -> Awaitable[bool]:
+    async def update(self, ref: Ref, token: bytes, update: Update) -> bool:
         # If a renewal or an abandonment is lost in a failover, the lease still ends as unknown.
         replicated = _always if update.change in (Change.COMPLETE, Change.RELEASE) else None
         arguments, large = (ref.id, token, *_arguments(update)), len(update.payload) > INLINE
-        return self._eval(scripts.UPDATE, ref, *arguments, replicated=replicated, large=large)
+        return bool(await self._eval(scripts.UPDATE, ref, *arguments, replicated=replicated, large=large))
 
     async def withdraw(self, claim: Claim, update: Update) -> bool:
         arguments = claim.ref.id, claim.token, *_arguments(update, b"%d" % WITHDRAWN_FOR)
@@ -260,65 +203,27 @@ class RedisStore(Store):
     async def overrule(self, seen: Record, update: Update) -> bool:
         ref = seen.ref
         if not seen.version:
-            name = _first_name(ref) + (b"" if ref.id == _NO_ID else b":" + ref.id.hex().encode())
+            name = first_name(ref) + (b"" if ref.id == NO_ID else b":" + ref.id.hex().encode())
             removes = update.change is Change.RELEASE
             return removes and bool(await self._eval(scripts.DISCARD, ref, replicated=bool, name=name))
         arguments, large = (ref.id, seen.revision, *_arguments(update)), len(update.payload) > INLINE
         return bool(await self._eval(scripts.OVERRULE, ref, *arguments, replicated=bool, large=large))
 
     async def load(self, ref: Ref) -> Record | None:
-        return next(iter(_records(ref, await self._eval(scripts.INSPECT, ref, b"load", ref.id, large=True))), None)
+        return next(iter(records_in(ref, await self._eval(scripts.INSPECT, ref, b"load", ref.id, large=True))), None)
 
     async def find(self, namespace: str, key: bytes) -> list[Record]:
         ref = Ref(namespace, key, b"")
-        return _records(ref, await self._eval(scripts.INSPECT, ref, b"find"))
+        return records_in(ref, await self._eval(scripts.INSPECT, ref, b"find"))
 
-    async def scan(self, namespace: str, state: State | None, may_skip: MaySkip | None = None) -> AsyncIterator[Record]:
-        await self._topology.refresh()
-        if state in (State.IN_FLIGHT, State.UNKNOWN):
-            # In an order of its own, so that gateways which all settle keys don't all take the same ones.
-            walks = [self._unfinished(namespace, bucket) for bucket in random.sample(range(BUCKETS), BUCKETS)]
-        else:
-            walks = [self._all_names(namespace, may_skip)]
-        for walk in walks:
-            recent: deque[set[bytes]] = deque(maxlen=_PAGES_REMEMBERED)
-            async for names in walk:
-                new = set(names)
-                for page in recent:
-                    new -= page
-                recent.append(new)
-                for records in await gather_all(self._named(namespace, name) for name in new):
-                    for record in records:
-                        yield record
+    def scan(self, namespace: str, state: State | None, may_skip: MaySkip | None = None) -> AsyncIterator[Record]:
+        return scanning.scan(self._topology, partial(self._named, namespace), namespace, state, may_skip)
 
     async def _named(self, namespace: str, name: bytes) -> list[Record]:
-        if not (match := _RECORD_NAME.fullmatch(name)):
+        if not (match := RECORD_NAME.fullmatch(name)):
             return []
         ref = Ref(namespace, bytes.fromhex((match[1] + match[2]).decode()), b"")
-        return _records(ref, await self._eval(scripts.INSPECT, ref, b"one", name=name))
-
-    async def _all_names(self, namespace: str, may_skip: MaySkip | None) -> AsyncIterator[list[bytes]]:
-        for link in {primary.link for primary in self._topology.primaries}:
-            cursor = None
-            while cursor != b"0":
-                pattern = namespace.encode() + b":{??}*"
-                cursor, names = await link.command(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", _PAGE)
-                if may_skip:  # a script for each record would cost Redis ten times as much
-                    names = [name for name in names if _RECORD_NAME.fullmatch(name)]
-                    starts = [link.submit((pack_command((b"GETRANGE", name, b"0", _START)), None)) for name in names]
-                    pairs = zip(names, await asyncio.gather(*starts, return_exceptions=True), strict=True)
-                    names = [name for name, start in pairs if not _is_skipped(namespace, start, may_skip)]
-                yield names
-
-    async def _unfinished(self, namespace: str, bucket: int) -> AsyncIterator[list[bytes]]:
-        link = self._topology.primaries[bucket].link
-        cursors = {_bucket(namespace, bucket) + suffix: b"0" for suffix in _UNFINISHED}
-        while cursors:
-            pages = await gather_all(
-                [link.command(b"ZSCAN", name, at, b"COUNT", _PAGE) for name, at in cursors.items()]
-            )
-            cursors = {name: at for name, (at, _) in zip(cursors, pages, strict=True) if at != b"0"}
-            yield [name for _, entries in pages for name in entries[::2]]
+        return records_in(ref, await self._eval(scripts.INSPECT, ref, b"one", name=name))
 
     async def sweep(self, namespace: str) -> Census:
         if not self._topology.primaries:
@@ -336,7 +241,7 @@ class RedisStore(Store):
 
     async def _has_unfinished(self, namespace: str, buckets: range) -> bool:
         """Far cheaper than a script. After a refusal the script runs, which knows what to do about one."""
-        names = (_bucket(namespace, bucket) + suffix for bucket in buckets for suffix in _UNFINISHED)
+        names = (bucket_name(namespace, bucket) + suffix for bucket in buckets for suffix in UNFINISHED_SETS)
         try:
             return bool(await self._topology.primaries[buckets[0]].link.command(b"EXISTS", *names))
         except ErrorReply:
@@ -349,7 +254,7 @@ class RedisStore(Store):
 
     async def has_beats(self, namespace: str) -> bool:
         for primary, bucket in (await self._beat_buckets()).items():
-            if await primary.link.command(b"EXISTS", _bucket(namespace, bucket) + b":beat"):
+            if await primary.link.command(b"EXISTS", bucket_name(namespace, bucket) + b":beat"):
                 return True
         return False
 
@@ -360,6 +265,6 @@ class RedisStore(Store):
         for primary, bucket in bucket_of.items():
             if refusal := await primary.refusal():
                 return Vitals(refusal, beats, evicted)
-            ref, name = Ref(namespace, bytes([bucket]), b""), _bucket(namespace, bucket) + b":beat"
+            ref, name = Ref(namespace, bytes([bucket]), b""), bucket_name(namespace, bucket) + b":beat"
             beats[bucket] = await self._eval(scripts.BEAT, ref, name=name, replicated=_always)
         return Vitals("Redis is full" if (self.fullness or 0) >= 1 else None, beats, evicted)

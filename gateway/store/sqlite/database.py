@@ -6,14 +6,16 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
 from gateway.store.batching import Batcher, StoreCall, fail, fail_unexpectedly
 from gateway.store.contract import LARGE_TIMEOUTS, StoreRefused, StoreUnavailable
+from gateway.store.rows import Operation
 from gateway.store.sqlite.schema import is_busy, prepare
+from gateway.store.sqlite.thread import CallThread
 from gateway.store.sqlite.transaction import Transaction, Work
 from gateway.store.sqlite.writer_lock import WriterLock
 
@@ -29,8 +31,9 @@ class Database(Batcher[Work]):
     def __init__(self, path: Path, timeout: float) -> None:
         super().__init__(timeout)
         self._path = path
-        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._thread = CallThread("sqlite")
         self._db: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None  # the event loop's
         self._committing: asyncio.Task[None] | None = None
         self._locked = False
         self._writer = WriterLock(path)
@@ -56,13 +59,29 @@ class Database(Batcher[Work]):
         await self._stop()
         if self._committing:
             await self._committing
+        if self._reader:
+            self._reader.close()
         if self._db:
             await self._in_thread(self._db.close)
         self._writer.close()
-        self._thread.shutdown(wait=False)
+        self._thread.close()
 
     def _in_thread(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return self._loop.run_in_executor(self._thread, function, *arguments)
+        return self._thread.call(partial(function, *arguments))
+
+    def if_completed(self, operation: Operation) -> Any:
+        """Its result if its key has one record, which is completed and stays as it is. Otherwise None.
+
+        That is one read, which waits for no lock and no fsync, and costs less than the way to the thread and back.
+        """
+        if not self._db:
+            return None
+        try:
+            self._reader = self._reader or sqlite3.connect(f"{self._path.as_uri()}?mode=ro", timeout=0, uri=True)
+            result = Transaction(self._reader, writable=False).if_completed(operation)
+        except sqlite3.Error:
+            return None
+        return result if result is not None and self._file == _identity(self._path) else None
 
     async def rewrite(self) -> None:
         """Only this leaves no old copy of a row. `secure_delete` misses those that have moved between pages."""

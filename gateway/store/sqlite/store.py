@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.core.life import LAPSED, RUNNING, UNFINISHED
 from gateway.core.records import Record
-from gateway.store.contract import Census, Vitals
+from gateway.store.contract import Census, ClaimResult, Vitals
 from gateway.store.rows import Operation, Row, RowStore
 from gateway.store.sqlite.database import Database
 from gateway.store.sqlite.transaction import COLUMNS, Transaction
@@ -31,6 +31,8 @@ class SqliteStore(RowStore):
         await self._database.close()
 
     def _submit(self, operation: Operation, *, large: bool = False) -> Awaitable[Any]:
+        if operation.claim and isinstance(replay := self._database.if_completed(operation), ClaimResult):
+            return _at_once(replay)
         return self._database.submit(lambda transaction: transaction.carry_out(operation))
 
     @property
@@ -93,6 +95,10 @@ class SqliteStore(RowStore):
     async def vitals(self, namespace: str) -> Vitals:
         await self._database.submit(_drop_expired)  # which fails if nothing can be written
         return Vitals()  # an open file can't be swapped for an older one
+
+
+async def _at_once(result: ClaimResult) -> ClaimResult:
+    return result
 
 
 def _drop_expired(transaction: Transaction) -> int:

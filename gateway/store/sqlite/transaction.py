@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.core.life import RELEASED
+from gateway.core.life import COMPLETED, RELEASED
 from gateway.core.records import ENDPOINT_SIZE, FORMAT, MOST_READ, NO_ID_SCHEME
 from gateway.store.contract import INLINE, Unreadable
 from gateway.store.rows import KeyRows, Operation, Row
@@ -24,6 +24,7 @@ ON CONFLICT (key, namespace, slot) DO UPDATE SET {", ".join(f"{name} = excluded.
 _IN_SLOT = "WHERE key = ? AND namespace = ? AND slot = ?"
 # Every query names its index, so that no plan depends on the planner's guesses.
 _BY_KEY = f"SELECT {COLUMNS}, CASE WHEN length(payload) <= ? THEN payload END FROM records INDEXED BY by_key"
+_FIRST_ROWS = f"{_BY_KEY} WHERE key = ? AND namespace = ? LIMIT 2"
 _OTHERS = f"""
 SELECT {COLUMNS} FROM records INDEXED BY guard
 WHERE key = ? AND namespace = ? AND slot != x'' AND id != x'' AND (expires IS NULL OR expires > ?)"""
@@ -34,6 +35,10 @@ Work = Callable[["Transaction"], Any]
 
 class NeedsWrite(Exception):
     pass
+
+
+def _largest(operation: Operation) -> int:
+    return 2**31 if operation.whole else INLINE
 
 
 class Transaction:
@@ -59,9 +64,19 @@ class Transaction:
             raise NeedsWrite
         return self._db.execute(sql, values).rowcount
 
+    def if_completed(self, operation: Operation) -> Any:
+        """Needs no transaction around it, since it reads only once."""
+        found = self._first_rows(operation)
+        if len(found) != 1 or Row(*found[0]).phase != COMPLETED:
+            return None
+        return self.apply(lambda _: self._carry_out_on(found, operation), None)
+
     def carry_out(self, operation: Operation) -> Any:
+        return self._carry_out_on(self._rows_for(operation), operation)
+
+    def _carry_out_on(self, found: list[Any], operation: Operation) -> Any:
         namespace, key = operation.ref.namespace, operation.ref.key
-        rows = KeyRows(namespace, [Row(*values) for values in self._rows_for(operation)], self.now)
+        rows = KeyRows(namespace, [Row(*values) for values in found], self.now)
         result = operation.run(rows)
         for slot in rows.gone:
             self.write(f"DELETE FROM records {_IN_SLOT}", key, namespace, slot)
@@ -71,11 +86,13 @@ class Transaction:
             self.write(_UPSERT, namespace, *msgspec.structs.astuple(row))
         return result
 
+    def _first_rows(self, operation: Operation) -> list[Any]:
+        return self.read(_FIRST_ROWS, _largest(operation), operation.ref.key, operation.ref.namespace)
+
     def _rows_for(self, operation: Operation) -> list[Any]:
-        ref, largest = operation.ref, 2**31 if operation.whole else INLINE
+        ref, largest = operation.ref, _largest(operation)
         # Nearly always a key has no row, or one. Only for more is it worth a second look.
-        found = self.read(f"{_BY_KEY} WHERE key = ? AND namespace = ? LIMIT 2", largest, ref.key, ref.namespace)
-        if len(found) < 2:
+        if len(found := self._first_rows(operation)) < 2:
             return found
         found, others = [], (ref.key, ref.namespace, self.now)
         if operation.searches:

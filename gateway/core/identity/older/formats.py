@@ -75,7 +75,7 @@ def older_facts(
     """`joined` is what `format_1_key` gave, if the records are those filed under that."""
     by_version = {}
     for version in (1, 2, 3):
-        named = msgspec.structs.replace(identity, key=joined, parts=[joined]) if joined and version < 3 else identity
+        named = replace(identity, key=joined, parts=[joined]) if joined and version < 3 else identity
         by_version[version] = _in_format(version, route, request, Content(request, body), named, caller)
     return OlderFacts(route.caller, by_version, route.other_addresses)
 
