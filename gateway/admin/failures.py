@@ -10,8 +10,8 @@ from gateway.telemetry.metrics import REFUSALS, Metrics
 REFUSED = "refused"
 # A cause is over when it has not been seen for this many seconds,
 _QUIET_FOR = 6.0
-# and, if it only hits some requests, when so many have gone well that it would have hit this many of them.
-_MISSED = 10
+# and, if it only hits some requests, when so many have gone well that the chance of that would be less than this.
+_UNLIKELY = 1 / 20_000
 _A_PATTERN = 5  # fewer failures than this show no rate
 _FORGOTTEN_AFTER = 120.0
 # The share at which a level begins. It ends at a quarter of that.
@@ -63,7 +63,7 @@ class Spell:
 
     def goes_on(self, now: float) -> bool:
         occasional = self.in_a_row < 2 and self.failed >= _A_PATTERN and now < self.request_at + _QUIET_FOR
-        return now < self.failed_at + _QUIET_FOR or (occasional and self.good_since * self.share < _MISSED)
+        return now < self.failed_at + _QUIET_FOR or (occasional and (1 - self.share) ** self.good_since > _UNLIKELY)
 
 
 class Failures:

@@ -217,3 +217,14 @@ def test_a_steady_share_of_errors_is_a_steady_line(monkeypatch, rate):
         troubled = [level in ("warning", "failing") for level in levels[120:420]]
         assert len(list(itertools.groupby(troubled))) <= (3 if rate == 2 else 1), seed
         assert (levels[430], levels[-1]) == ("failing", None), seed
+
+
+def test_an_outage_that_ends_between_two_looks_is_soon_over_on_a_quiet_route(monkeypatch):
+    metrics, found = Metrics(), failures.Failures()
+    for second, (bad, good) in enumerate([(1, 0)] * 8 + [(1, 1)] + [(0, 1)] * 6):
+        monkeypatch.setattr(failures, "monotonic", lambda second=second: second)
+        metrics.routes["r"].outcomes["caller_unverified"] += bad
+        metrics.routes["r"].outcomes["executed"] += good
+        spells = found.note(metrics)
+        assert spells or second > 8
+    assert not spells

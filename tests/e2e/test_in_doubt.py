@@ -93,12 +93,18 @@ def test_the_page_takes_a_lost_answer_of_the_gateways_for_no_answer(launch, brow
     console.says("found", "Release…")
     console.script("""
         const real = fetch;
-        window.fetch = (url, options) => real(url, options).then((got) => (options.method ? Promise.reject() : got));
+        window.fetch = async (url, options) => {
+          const got = await real(url, options);
+          window.cut ??= options.method;
+          return window.cut && String(url).includes("keys") ? Promise.reject() : got;
+        };
     """)
     console.all("#found button")[0].click()
     console["go"].click()
-    console.says("outcome", "1 key in doubt. The gateway did not answer.")
+    console.says("outcome", "1 key in doubt.", "The gateway did not answer.")
     assert was_written(gateway)
+    console.script("window.cut = false")
+    console.says("outcome", "the key is now released")
 
 
 def test_a_change_that_never_reached_the_store_is_refused(launch, own_redis):

@@ -24,10 +24,10 @@ def test_one_line_a_request_and_no_secret_anywhere(launch, upstream):
     secrets = {"headers": {"Authorization": "Bearer hunter2", "Cookie": "s=hunter2"}, "body": "hunter2"}
     for target in ("/private-path?t=hunter2", "/private-path?t=hunter2", "/b?t=hunter2"):
         gateway.post(target, key='the "key"', **secrets)
-    gateway.post("/c?drop&t=hunter2", key="lost", **secrets)
+    gateway.post("/c?drop&t=hunter2", key="mislaid", **secrets)
     gateway.post("http://u:hunter2@a/?t=hunter2", **secrets)
     metrics = gateway.admin("GET", "/metrics").body.decode()
-    assert not re.search("hunter2|private-path|lost", metrics)
+    assert not re.search("hunter2|private-path|mislaid", metrics)
     assert gateway.terminate() == 0
     lines = gateway.events("request")
     assert [line["outcome"] for line in lines] == [
