@@ -11,6 +11,10 @@ PYTEST := $(ON_BUILD) -m pytest --quiet --numprocesses 3 --override-ini pythonpa
 REDIS := redis-server redis-sentinel
 POSTGRES := initdb:postgresql
 PARTITIONS := nft:nftables ip:iproute2
+GO_AND_LARAVEL := go:golang-go /usr/share/gocode/src/github.com/lib/pq:golang-github-lib-pq-dev \
+	/usr/share/gocode/src/github.com/go-sql-driver/mysql:golang-github-go-sql-driver-mysql-dev php-fpm8.2:php8.2-fpm \
+	/usr/share/php/Illuminate/Foundation:php-laravel-framework /usr/share/php8.2-pgsql:php8.2-pgsql \
+	/usr/share/php8.2-mysql:php8.2-mysql
 BENCH_PROGRAMS := $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux \
 	/usr/lib/nginx/modules/ngx_http_echo_module.so:libnginx-mod-http-echo
 
@@ -65,8 +69,7 @@ backlog: .venv/.dev  ## 100,000 unknown keys settle while new ones are served
 	@scripts/need $(REDIS)
 	$(BIN)/python -m bench.backlog $(ARGS)
 
-ride-out: .venv/.dev  ## What clients see of an API that is killed, restarted or away
-	@scripts/need $(REDIS) $(POSTGRES)
+ride-out: .venv/.dev tools  ## What clients see of an API that is killed, restarted or away
 	$(BIN)/python -m bench.riding_out
 
 endurance: .venv/.dev  ## One worker under a memory cap; needs root, for the cgroup
@@ -101,8 +104,9 @@ tools: build/mcp-1/.ready build/mcp-2/.ready
 	@scripts/need $(REDIS) ps:procps curl git nginx:nginx-light promtool:prometheus chromium chromedriver:chromium-driver \
 		$(POSTGRES) $(PARTITIONS) pgbouncer node:nodejs npm haproxy caddy varnishd:varnish apache2:apache2-bin \
 		mariadbd:mariadb-server-core my_print_defaults:mariadb-client-core php:php-cli puma rails:ruby-railties \
-		kubectl:kubernetes-client
-	@ruby -e 'gem "activerecord"; gem "pg"' 2>/dev/null || scripts/need activerecord:ruby-activerecord ruby-pg
+		kubectl:kubernetes-client $(GO_AND_LARAVEL)
+	@ruby -e '%w[activerecord activejob delayed_job_active_record pg].each { |name| gem name }' 2>/dev/null \
+		|| scripts/need ruby-activerecord ruby-activejob ruby-delayed-job-active-record ruby-pg
 	@test tests/apps/node_modules/.ready -nt tests/apps/package-lock.json \
 		|| { npm ci --silent --prefix tests/apps && touch tests/apps/node_modules/.ready; }
 

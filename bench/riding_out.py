@@ -15,6 +15,7 @@ import uvloop
 from bench.measure import peak_mib
 from tests.harness import client, restarts
 from tests.harness.gateway import Gateway
+from tests.harness.mariadb import MariaDB
 from tests.harness.postgres import Postgres
 from tests.harness.processes import free_port
 from tests.harness.redis import Redis
@@ -33,9 +34,9 @@ def running(*processes):
             process.kill()
 
 
-def under_load(folder, postgres, kind, disturb, *, instances, times, fenced=True):
+def under_load(folder, database, kind, disturb, *, instances, times, fenced=True):
     (folder := folder / f"{kind}-{disturb.__name__}-{instances}").mkdir()
-    shop = Shop(kind, folder, postgres)
+    shop = Shop(kind, folder, database)
     apps = [shop.new_app() for _ in range(instances)]
     config = restarts.recipe_for(shop, apps)
     if not fenced:
@@ -113,12 +114,17 @@ async def outage(gateway, port, seconds):
 def main():
     with tempfile.TemporaryDirectory(prefix="oncegate-ride-") as name:
         (folder := Path(name)).chmod(0o755)
-        with running(Postgres(folder)) as postgres:
+        (folder / "mariadb").mkdir()
+        with running(Postgres(folder)) as postgres, running(MariaDB(folder / "mariadb")) as mariadb:
             held = [
                 under_load(folder, postgres, "fastapi", restarts.kill, instances=1, times=20),
                 under_load(folder, postgres, "django", restarts.kill, instances=1, times=20),
                 under_load(folder, postgres, "fastapi", restarts.restart, instances=3, times=21),
                 under_load(folder, postgres, "fastapi", restarts.restart, instances=1, times=10, fenced=False),
+                under_load(folder, postgres, "go", restarts.kill, instances=1, times=50),
+                under_load(folder, mariadb, "go-mariadb", restarts.kill, instances=1, times=50),
+                under_load(folder, postgres, "laravel", restarts.kill, instances=1, times=50),
+                under_load(folder, mariadb, "laravel-mariadb", restarts.kill, instances=1, times=50),
             ]
         with running(Redis(folder)) as redis:
             for seconds in (1.5, 60):

@@ -1,9 +1,11 @@
 """An Oncegate fence for Django on PostgreSQL. Its table is in fence.sql.
+It was tested with Django 5.2 and psycopg 3.3.
 
 Put "fence.middleware" first in MIDDLEWARE, add path("oncegate/settle", fence.settle) to your URLs, and set
 SETTLE_TOKEN and FENCED_PATHS, such as r"/orders(/|$)": the views that do all their work in the default database.
 
 A keyed request is one transaction, with the attempt's row and the response. The view's own become savepoints.
+Send a job to a queue with transaction.on_commit, or Celery's delay_on_commit, so that it waits for the real commit.
 """
 
 import base64
@@ -28,7 +30,7 @@ FAILED = 3  # libpq's status of a transaction in which a statement has failed
 class Nested:
     """Stands in for some methods of Django's connection, which goes on believing that it is in autocommit mode."""
 
-    METHODS = ("_set_autocommit", "_commit", "_rollback", "on_commit", "create_cursor")
+    METHODS = ("_set_autocommit", "_commit", "_rollback", "on_commit", "create_cursor", "connect")
 
     def __init__(self, db):
         self.db, self.driver, self.hooks, self.really_on_commit = db, db.connection, [], db.on_commit
@@ -54,6 +56,9 @@ class Nested:
 
     def on_commit(self, func, robust=False):
         self.really_on_commit(lambda: self.hooks.append((func, robust)))
+
+    def connect(self):
+        raise DatabaseError("The fence needs a request to keep its connection")
 
     def create_cursor(self, name=None):
         self.used = True
@@ -134,3 +139,6 @@ def settle(request):
         db.execute("SELECT acted, response::text FROM oncegate_attempts WHERE id = %s", [asked["attempt"]])
         acted, response = db.fetchone()
     return JsonResponse({"attempt": asked["attempt"], "acted": acted, **json.loads(response)})
+
+
+settle.login_required = False  # for LoginRequiredMiddleware, in a way that older versions of Django ignore

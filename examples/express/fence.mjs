@@ -1,12 +1,14 @@
 // An Oncegate fence for Express 5 on PostgreSQL, with a `pg` pool. Its table is in fence.sql.
+// It was tested with Express 5.3 and pg 8.23, on Node 20.
 //
-//   const { fenced, settle } = fence(pool, process.env.SETTLE_TOKEN, /^\/orders(\/|$)/i); // Express ignores case
+//   const { fenced, settle, afterCommit } = fence(pool, process.env.SETTLE_TOKEN, /^\/orders(\/|$)/i);
 //   app.use(express.json(), fenced); // after whatever reads the body, and before whatever writes to the database
 //   app.post("/oncegate/settle", settle);
 //
 // The last argument must match only paths whose handlers do all their work through that pool. A keyed request is one
 // transaction, with the attempt's row and the response. The handler's own become savepoints. A query is known by its
 // async context, so wrap each job for a queue that requests share, such as p-queue's, in AsyncResource.bind().
+// Send a job to another process with afterCommit(() => ...). Give the pattern the flag i, since Express ignores case.
 import { AsyncLocalStorage } from "node:async_hooks";
 import { createHash, timingSafeEqual } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -26,6 +28,7 @@ const CONTROL = /(?:^|; ?)(BEGIN|START|SET TRANSACTION|COMMIT|END|ABORT|ROLLBACK
 class Attempt {
   queue = Promise.resolve();
   inside = null; // the handler's client that has a transaction open
+  hooks = [];
   sent = []; // what the handler has had the database do
 
   constructor(id, db) {
@@ -115,6 +118,7 @@ class Attempt {
     const lines = Object.entries(headers).flatMap(([name, values]) => [values].flat().map((one) => `${name}: ${one}`));
     await this.db.query(SAVE, [this.id, JSON.stringify({ status, headers: lines, body_base64: body.toString("base64") })]);
     await this.db.query("COMMIT");
+    this.committed = true;
     return response;
   }
 }
@@ -175,6 +179,7 @@ export function fence(pool, token, fencedPaths) {
         (result) => (letGo(), result),
         (error) => (letGo(error), console.error(error), { status: 500 }),
       );
+      if (attempt.committed) for (const hook of attempt.hooks) await (async () => hook())().catch(console.error);
       // A success that has not used the transaction has gone round it. With no echo, the gateway stops trusting us.
       const escaped = status < 300 && status !== 202 && !attempt.sent.length && !res.hasHeader("Oncegate-Outcome");
       return { status, headers: escaped ? headers : { ...headers, "Oncegate-Attempt": id }, body };
@@ -194,5 +199,12 @@ export function fence(pool, token, fencedPaths) {
     res.json({ attempt, acted: rows[0].acted, ...rows[0].response });
   }
 
-  return { fenced, settle };
+  // Calls `hook` once the request's work has been committed. With no key that is at once, so commit first.
+  function afterCommit(hook) {
+    const attempt = current.getStore();
+    if (attempt && !attempt.committed) attempt.hooks.push(hook);
+    else hook();
+  }
+
+  return { fenced, settle, afterCommit };
 }

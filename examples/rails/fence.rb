@@ -5,16 +5,20 @@
 #
 # It answers POST /oncegate/settle. The last argument must match only actions that do all their work in the primary
 # database. A keyed request is one transaction, with the attempt's row and the response. The action's own become
-# savepoints, and its after_commit callbacks wait for the end.
+# savepoints, and its after_commit callbacks and Active Job's jobs wait for the end.
+#
+# It was tested with Rails 6.1 and pg 1.4. It is written for Rails up to 8.1, and refuses any later one.
 require "json"
 require "pg"
 
 class Fence
+  VERSIONS = Gem::Requirement.new(">= 6.1", "< 8.2.a")
   INSERT = "INSERT INTO oncegate_attempts (id, acted) VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING id"
   SAVE = "UPDATE oncegate_attempts SET response = $2 WHERE id = $1 AND acted AND response = '{}' RETURNING id"
   READ = "SELECT acted, response::text FROM oncegate_attempts WHERE id = $1"
   # The gateway releases a key after these, so they must leave no work behind.
   ROLLED_BACK = [401, 403, 405, 411, 412, 413, 414, 415, 419, 421, 425, 426, 428, 429, 431, *500..599].freeze
+  KEEP_THE_CONNECTION = "The fence needs a request to keep its connection"
   QUOTED = %r{'[^']*'|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1}m
   ENDS = /(\A|;)\s*(BEGIN|START|COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!\s+TO))\b/i
 
@@ -24,6 +28,11 @@ class Fence
 
     def transaction(requires_new: nil, **options, &block)
       super(requires_new: requires_new || (fenced && open_transactions == 1), **options, &block)
+    end
+
+    # Work on a new connection would commit with no row for the attempt.
+    def reconnect!(...)
+      fenced ? raise(KEEP_THE_CONNECTION) : super
     end
 
     # So that an action can catch the error of a lone statement and go on.
@@ -38,7 +47,8 @@ class Fence
   module Guarded
     attr_accessor :fenced, :used
 
-    %i[query exec exec_params exec_prepared async_query async_exec async_exec_params].each do |name|
+    %w[query exec exec_params exec_prepared].flat_map { |name| [name, "async_#{name}", "sync_#{name}"] }
+      .push("send_query", "send_query_params", "send_query_prepared").each do |name|
       define_method(name) do |sql, *rest, &block|
         if fenced && (transaction_status == PG::PQTRANS_IDLE || ENDS.match?(sql.b.gsub(QUOTED, " ")))
           raise "The fence needs `transaction` in place of BEGIN, COMMIT and ROLLBACK"
@@ -50,7 +60,52 @@ class Fence
     end
   end
 
+  # For the pool, which replaces a connection that it has thrown away.
+  module NoSecondConnection
+    def checkout(...)
+      Thread.current.thread_variable_get(:fenced)&.pool.equal?(self) ? raise(KEEP_THE_CONNECTION) : super
+    end
+  end
+
+  # For Active Job. A job that runs at once, or that goes into a table of this database, is in the transaction already.
+  module Jobs
+    TABLES = { "delayed_job" => "Delayed::Job", "good_job" => "GoodJob::Job", "solid_queue" => "SolidQueue::Job",
+               "que" => "ActiveRecord::Base", "inline" => "ActiveRecord::Base" }.freeze
+
+    def enqueue(options = {})
+      db, table = Thread.current.thread_variable_get(:fenced), TABLES[self.class.queue_adapter_name]&.safe_constantize
+      return super if !db || (table.respond_to?(:connection_pool) && table.connection_pool.equal?(db.pool))
+
+      db.add_transaction_record(AfterCommit.new { super(options) })
+      self.successfully_enqueued = true if respond_to?(:successfully_enqueued=)
+      self
+    end
+
+    module InBulk
+      def perform_all_later(*jobs)
+        Thread.current.thread_variable_get(:fenced) ? jobs.flatten.each(&:enqueue) && nil : super
+      end
+    end
+  end
+
+  # What a transaction takes for a record with an after_commit callback.
+  class AfterCommit
+    def initialize(&block) = @block = block
+    def trigger_transactional_callbacks? = true
+    def before_committed!(*) = nil
+    def committed!(*, **) = @block.call
+    def rolledback!(*, **) = nil
+  end
+
   def initialize(app, token, paths)
+    unless VERSIONS.satisfied_by?(ActiveRecord.gem_version)
+      raise "The fence needs Rails #{VERSIONS}. In another version it may not see every statement"
+    end
+
+    ActiveSupport.on_load(:active_job) do
+      prepend Jobs
+      ActiveJob.singleton_class.prepend(Jobs::InBulk) if ActiveJob.respond_to?(:perform_all_later)
+    end
     @app, @token, @paths = app, token, paths
   end
 
@@ -88,10 +143,13 @@ class Fence
   def nested(db)
     connections = [db.extend(Nested), db.raw_connection.extend(Guarded)].each { |one| one.fenced = true }
     connections.last.used = false
+    db.pool.extend(NoSecondConnection)
+    Thread.current.thread_variable_set(:fenced, db)
     status, headers, body = yield
     [status.to_i, headers, "".b.tap { |content| body.each { |chunk| content << chunk.b } }, connections.last.used]
   ensure
     body.close if body.respond_to?(:close)
+    Thread.current.thread_variable_set(:fenced, nil)
     connections&.each { |one| one.fenced = false }
   end
 

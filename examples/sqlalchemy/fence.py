@@ -1,4 +1,5 @@
 """An Oncegate fence for SQLAlchemy 2, under FastAPI or Flask. Its table is in fence.sql or fence-mariadb.sql.
+It needs SQLAlchemy 2.0.43 or later, and was tested with SQLAlchemy 2.1, FastAPI 0.170 and Flask 3.1.
 
     fence = Fence(engine, token=os.environ["SETTLE_TOKEN"], paths=r"/orders(/|$)")
     app.add_middleware(fence.asgi)           # FastAPI, after all other middleware; the engine may be async
@@ -10,11 +11,14 @@ by its request's context, so start threads with `asyncio.to_thread` or `contextv
 It answers POST /oncegate/settle. `paths` must match only handlers that do all their work through that engine. A keyed
 request is one transaction, with the attempt's row and the response. The handler's own become savepoints. The response
 is kept back until the request has wholly ended, which in FastAPI includes its background tasks.
+
+Send a job to a queue with `after_commit(send)` from this file. A session's own after_commit event comes too early.
 """
 
 import base64
 import hmac
 import json
+import logging
 import re
 from contextvars import ContextVar
 from http.client import responses
@@ -32,6 +36,7 @@ SAVE = "UPDATE oncegate_attempts SET response = :response WHERE id = :id AND act
 READ = "SELECT acted, concat(response) FROM oncegate_attempts WHERE id = :id"
 # The gateway releases a key after these, so they must leave no work behind.
 ROLLED_BACK = {401, 403, 405, 411, 412, 413, 414, 415, 419, 421, 425, 426, 428, 429, 431, *range(500, 600)}
+AUTOCOMMIT = "The fence needs an engine with transactions, and this one is in AUTOCOMMIT mode"
 SHUT_OUT = 409, [("Oncegate-Outcome", "unknown")], b""
 QUOTED = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1", re.S)
 # From CREATE on, these commit by the way in MariaDB.
@@ -79,6 +84,15 @@ class Nested:
     close = _close_special = rollback
 
 
+def after_commit(hook):
+    """Calls it once the request's work has been committed. With no key that is at once, so commit first."""
+    attempt = current.get()
+    if attempt and not attempt.committed:
+        attempt.hooks.append(hook)
+    else:
+        hook()
+
+
 def _attempt_on(engine):
     attempt = current.get()
     return attempt if attempt and not attempt.db.closed and attempt.db.engine.pool is engine.pool else None
@@ -110,6 +124,9 @@ class Fence:
     def __init__(self, engine, token, paths):
         self.engine, self.token, self.paths = getattr(engine, "sync_engine", engine), token, re.compile(paths)
         self.insert = text(INSERT[engine.dialect.name])
+        levels = self.engine.dialect._on_connect_isolation_level, engine.get_execution_options().get("isolation_level")
+        if "AUTOCOMMIT" in (str(level).upper() for level in levels):
+            raise ValueError(AUTOCOMMIT)
 
     async def call(self, step, *arguments):
         import anyio
@@ -123,8 +140,10 @@ class Fence:
         """None if the attempt has been settled, or has come twice."""
         db = self.engine.connect()
         try:
+            if db.dialect.detect_autocommit_setting(db.connection.dbapi_connection):  # as through connect_args
+                raise RuntimeError(AUTOCOMMIT)
             if db.execute(self.insert, {"id": name, "acted": True}).rowcount:
-                return SimpleNamespace(id=name, db=db, writer=None, used=False)
+                return SimpleNamespace(id=name, db=db, writer=None, used=False, hooks=[], committed=False)
         except BaseException:
             db.close()
             raise
@@ -140,6 +159,12 @@ class Fence:
                 if not db.execute(text(SAVE), {"id": attempt.id, "response": json.dumps(saved)}).rowcount:
                     raise RuntimeError("The fence's transaction has been rolled back")
                 db.commit()
+                attempt.committed = True
+        for hook in attempt.hooks if attempt.committed else ():
+            try:
+                hook()
+            except Exception:
+                logging.exception("A hook failed after the commit")
 
     def settle(self, authorization, question):
         if not self.token or not hmac.compare_digest(authorization.encode(), f"Bearer {self.token}".encode()):
@@ -207,7 +232,7 @@ class Fence:
                 attempt = await self.call(self.begin, name)
                 status, headers, body = await run(scope, receive, attempt) if attempt else SHUT_OUT
                 headers = _echo(name, attempt, status, headers)
-            elif request and scope["path"] == scope.get("root_path", "") + SETTLE_PATH:
+            elif request and scope["path"] in (SETTLE_PATH, scope.get("root_path", "") + SETTLE_PATH):
                 authorization = request.headers.get("authorization", "")
                 status, headers, body = await self.call(self.settle, authorization, await request.body())
             else:

@@ -18,6 +18,8 @@ _FENCES = {
     "fence-sqlalchemy": ("examples/sqlalchemy/fence.py", "For FastAPI or Flask with SQLAlchemy."),
     "fence-express": ("examples/express/fence.mjs", "For Express with pg."),
     "fence-rails": ("examples/rails/fence.rb", "For Rails, on PostgreSQL."),
+    "fence-go": ("examples/go/fence.go", "For Go's net/http and database/sql."),
+    "fence-laravel": ("examples/laravel/fence.php", "For Laravel."),
     "fence-table": ("examples/fence.sql", "Its table, for PostgreSQL."),
     "fence-clean-up": ("examples/fence-clean-up.sql", "The daily clean-up of that table."),
     "fence-table-mariadb": ("examples/fence-mariadb.sql", "Its table, for MariaDB or MySQL."),

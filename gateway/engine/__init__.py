@@ -1,1 +1,1 @@
-"""The life of a key: claim, forward, settle."""
+"""The life of a key: claim it, send its request, and store or replay the response."""

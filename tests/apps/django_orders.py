@@ -11,16 +11,25 @@ from urllib.parse import urlsplit
 
 import django
 from django.conf import settings
+from django.contrib.auth.decorators import login_not_required
 from django.core.wsgi import get_wsgi_application
-from django.db import DatabaseError, IntegrityError, connection, models, transaction
+from django.db import DatabaseError, Error, IntegrityError, connection, models, transaction
 from django.http import JsonResponse, StreamingHttpResponse
 from django.urls import path
 
 database = urlsplit(os.environ["DATABASE_URL"])
+LOGIN = [
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+]
 settings.configure(
     ALLOWED_HOSTS=["*"],
     ROOT_URLCONF=__name__,
-    MIDDLEWARE=[f"{__name__}.stall", f"{__name__}.fenced", f"{__name__}.choose"],
+    MIDDLEWARE=[f"{__name__}.stall", f"{__name__}.fenced", f"{__name__}.choose", *LOGIN],
+    INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
+    SECRET_KEY="for the tests",
+    SESSION_ENGINE="django.contrib.sessions.backends.signed_cookies",
     DATABASES={
         "default": {
             "ENGINE": "django.db.backends.postgresql",
@@ -42,7 +51,7 @@ settings.configure(
     FENCED_PATHS=r"/orders$",
 )
 django.setup()
-fence = runpy.run_path(Path(__file__).parents[2] / "examples/django/fence.py")
+fence = runpy.run_path(os.environ["FENCE"])
 fenced = fence["middleware"]
 own_transactions = transaction.non_atomic_requests
 
@@ -254,11 +263,36 @@ def elsewhere(request):
         return placed(request, pool.submit(work).result())
 
 
+@own_transactions
+def reconnect(request):
+    try:
+        with transaction.atomic():
+            place(request, "-lost")
+            stall_at("between", request)
+            place(request, "-lost")
+    except Error:
+        connection.close()
+    with transaction.atomic():
+        return placed(request, place(request))
+
+
+@own_transactions
+def job(request):
+    with transaction.atomic():
+        number = place(request)
+        transaction.on_commit(Path(f"job-{item(request)}").touch)
+    stall_at("between", request)
+    return error(500) if item(request) == "fails" else placed(request, number)
+
+
 def streamed(request):
     return StreamingHttpResponse((str(place(request)) for _ in range(1)), status=201)
 
 
 views = [plain, bare, rollback, early, nested, strict, function, stubborn, conflict, dry, refused, forbidden, bug]
-views += [durable, late_bug, uncommittable, by_hand, script, driver, elsewhere, streamed]
-urlpatterns = [path("oncegate/settle", fence["settle"]), *(path(view.__name__, view) for view in views)]
+views += [durable, late_bug, uncommittable, by_hand, script, driver, elsewhere, streamed, reconnect, job]
+urlpatterns = [
+    path("oncegate/settle", fence["settle"]),
+    *(path(view.__name__, login_not_required(view)) for view in views),
+]
 app = get_wsgi_application()

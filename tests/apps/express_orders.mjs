@@ -3,10 +3,11 @@ import { existsSync, writeFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import express from "express";
 import pg from "pg";
-import { fence } from "../../examples/express/fence.mjs";
 
+const { fence } = await import(process.env.FENCE);
 const pool = new pg.Pool({ connectionString: process.env.DATABASE_URL, max: 220 });
-const { fenced, settle } = fence(pool, process.env.SETTLE_TOKEN, /^\/orders$/);
+const { fenced, settle, afterCommit } = fence(pool, process.env.SETTLE_TOKEN, /^\/orders$/);
+pool.on("connect", (db) => db.on("error", () => {})); // a lost connection must not end the process
 const ownPool = new pg.Pool({ connectionString: process.env.DATABASE_URL });
 const INSERT = "INSERT INTO orders (item) VALUES ($1) RETURNING id";
 
@@ -114,6 +115,17 @@ const handlers = {
     }).catch(() => {}),
   async elsewhere(req, res) {
     placed(res, await place(ownPool, req));
+  },
+  async reconnect(req, res) {
+    const lose = (db) => place(db, req, "-lost");
+    await transaction((db) => lose(db).then(() => stallAt("between", req)).then(() => lose(db))).catch(() => {});
+    await handlers.bare(req, res);
+  },
+  async job(req, res) {
+    const id = await place(pool, req);
+    afterCommit(() => writeFileSync(`job-${req.body.item}`, ""));
+    await stallAt("between", req);
+    req.body.item === "fails" ? res.sendStatus(500) : placed(res, id);
   },
   async tenant(req, res) {
     const db = await pool.connect();

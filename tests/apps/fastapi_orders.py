@@ -15,7 +15,7 @@ from sqlalchemy.util import await_
 from tests.apps.sqlalchemy_orders import Handlers, fence_for
 
 url = os.environ["DATABASE_URL"]
-app = FastAPI()
+app = FastAPI(root_path="/api")  # as behind a proxy that strips it
 Item = Annotated[str, Body(embed=True)]
 
 

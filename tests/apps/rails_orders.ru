@@ -3,7 +3,9 @@ require "logger"
 require "rails"
 require "active_record/railtie"
 require "action_controller/railtie"
-require File.expand_path("../../examples/rails/fence", __dir__)
+require "active_job/railtie"
+require "delayed_job_active_record"
+require ENV.fetch("FENCE")
 
 ENV["DATABASE_URL"] += "?pool=32"
 
@@ -22,6 +24,20 @@ Shop.routes.draw { post "/orders", to: "orders#create" }
 
 class Order < ActiveRecord::Base; end
 class Customer < ActiveRecord::Base; end
+
+# A queue in another system, as Sidekiq's is.
+class FileAdapter
+  def enqueue(job) = File.write("job-#{job.arguments.first}", "")
+  def enqueue_at(job, _) = enqueue(job)
+end
+
+class ReceiptJob < ActiveJob::Base
+  self.queue_adapter = FileAdapter.new
+end
+
+class TableJob < ActiveJob::Base
+  self.queue_adapter = :delayed_job
+end
 
 class OrdersController < ActionController::Base
   skip_forgery_protection
@@ -96,6 +112,29 @@ class OrdersController < ActionController::Base
   def forbidden_order
     place
     render json: {}, status: 403
+  end
+
+  def reconnect_order
+    begin
+      transaction { place("-lost") && stall_at("between").then { place("-lost") } }
+    rescue StandardError
+      connection.verify!
+    end
+    bare_order
+  end
+
+  def job_order(kind = ReceiptJob)
+    id = place
+    kind.perform_later(params[:item])
+    stall_at("between")
+    params[:item] == "fails" ? head(500) : placed(id)
+  end
+
+  def table_job_order = job_order(TableJob)
+
+  def driver_order
+    connection.raw_connection.then { |driver| driver.send_query("SELECT place(#{quoted_item}); COMMIT").then { driver.get_last_result } }
+    placed(0)
   end
 
   def by_hand_order

@@ -9,15 +9,15 @@ from http import HTTPStatus
 from pathlib import Path
 
 from sqlalchemy import Text, func, insert, select, text
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
-Fence = runpy.run_path(Path(__file__).parents[2] / "examples/sqlalchemy/fence.py")["Fence"]
+fence = runpy.run_path(os.environ["FENCE"])
 KEPT = []
 
 
 def fence_for(engine):
-    return Fence(engine, token=os.environ["SETTLE_TOKEN"], paths=r"/orders$")
+    return fence["Fence"](engine, token=os.environ["SETTLE_TOKEN"], paths=r"/orders$")
 
 
 class Base(DeclarativeBase):
@@ -159,6 +159,29 @@ class Handlers:
     def elsewhere(self):
         with ThreadPoolExecutor() as pool:  # whose thread doesn't know the request
             return pool.submit(self.bare).result()
+
+    def reconnect(self):
+        try:
+            self.place("-lost")
+            self.stall_at("between")
+            self.place("-lost")
+        except DBAPIError:
+            self.session.rollback()
+        return self.place()
+
+    def deadlock(self):
+        self.session.execute(text("SELECT * FROM customers WHERE name = 'ann' FOR UPDATE"))
+        self.stall_at("between")
+        with contextlib.suppress(DBAPIError):
+            self.session.execute(text("INSERT INTO customers VALUES ('bob')"))
+        return self.place()
+
+    def job(self):
+        number = self.place()
+        self.session.commit()
+        fence["after_commit"](Path(f"job-{self.item}").touch)
+        self.stall_at("between")
+        return HTTPStatus.INTERNAL_SERVER_ERROR if self.item == "fails" else number
 
     def kept(self):
         """Like a session that outlives its request, it writes through a connection that an earlier one took."""

@@ -1,17 +1,18 @@
 """The apps that run the very fences under examples/. Each takes `POST /orders` with `{"item": "..."}`.
 
-`?how=` picks a handler, from HANDLERS in tests/e2e/test_fence_examples.py. With `?stall=`, the request waits at that
+`?how=` picks a handler, from HANDLERS in tests/fences/test_conformance.py. With `?stall=`, the request waits at that
 point while the file `stall` exists.
 """
 
 import json
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tests.harness import client, gateway
-from tests.harness.apps import Gunicorn, Node, Puma, Uvicorn
+from tests.harness.apps import Go, Gunicorn, Node, PhpFpm, Puma, Uvicorn
 from tests.harness.processes import ROOT
 
 TOKEN = "the-fence-token"
-KINDS = ["django", "express", "fastapi", "flask", "rails", "fastapi-mariadb"]
 POSTGRES_TABLES = """
     CREATE TABLE orders (id serial PRIMARY KEY, item text);
     CREATE TABLE customers (name text PRIMARY KEY);
@@ -27,16 +28,65 @@ MARIADB_TABLES = """
     CREATE FUNCTION place(what text) RETURNS int
         BEGIN INSERT INTO orders (item) VALUES (what); RETURN last_insert_id(); END
 """
+_IN_TRANSACTION_ON_MARIADB = """
+    SELECT id FROM information_schema.processlist JOIN information_schema.innodb_trx ON id = trx_mysql_thread_id
+    WHERE db = database() AND id != connection_id()
+"""
+_END_ON_POSTGRES = """
+    SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+    WHERE datname = current_database() AND state = 'idle in transaction'
+"""
+
+
+class Stack(NamedTuple):
+    fence: str  # under examples/
+    server: Callable
+    app: str
+    lacks: str  # the handlers that can't be written in it
+    loud: str  # those that fail with a key, with a 500 and nothing done
+    on_mariadb: bool = False  # as well as on PostgreSQL
+
+
+def _gunicorn(app, folder, env):
+    return Gunicorn(app, folder, "--threads", 220 if "django" in app else 32, env=env)
+
+
+# To join the conformance suite, a stack needs an app and an entry here.
+STACKS = {
+    "django": Stack("django/fence.py", _gunicorn, "tests.apps.django_orders:app",
+        lacks="aside swallowed", loud="strict by_hand script"),
+    "express": Stack("express/fence.mjs", Node, "tests/apps/express_orders.mjs",
+        lacks="swallowed durable", loud="aside script driver"),
+    "fastapi": Stack("sqlalchemy/fence.py", Uvicorn, "tests.apps.fastapi_orders:app",
+        lacks="by_hand durable", loud="strict aside script driver", on_mariadb=True),
+    "flask": Stack("sqlalchemy/fence.py", _gunicorn, "tests.apps.flask_orders:app",
+        lacks="by_hand durable", loud="strict aside script driver"),
+    "go": Stack("go/fence.go", Go, "tests/apps/go_orders.go",
+        lacks="durable driver", loud="strict aside by_hand script", on_mariadb=True),
+    "laravel": Stack("laravel/fence.php", PhpFpm, "tests/apps/laravel_orders.php",
+        lacks="aside durable", loud="strict by_hand script driver", on_mariadb=True),
+    "rails": Stack("rails/fence.rb", Puma, "tests/apps/rails_orders.ru",
+        lacks="aside swallowed durable", loud="strict by_hand script driver"),
+}  # fmt: skip
+KINDS = [*STACKS, *(f"{name}-mariadb" for name, stack in STACKS.items() if stack.on_mariadb)]
 
 
 class Shop:
-    def __init__(self, kind, folder, server):
-        self.kind, self.folder, self.stall = kind, folder, folder / "stall"
+    def __init__(self, kind, folder, server, flaws=()):
+        """`flaws` are pairs of a text in the fence and what to put in its place."""
+        self.kind, self.folder, self.stall, self.server = kind, folder, folder / "stall", server
+        self.stack = STACKS[kind.removesuffix("-mariadb")]
+        source = ROOT / "examples" / self.stack.fence
         suffix, tables = ("-mariadb", MARIADB_TABLES) if "mariadb" in kind else ("", POSTGRES_TABLES)
-        self.clean_up = (ROOT / f"examples/fence-clean-up{suffix}.sql").read_text()
-        url = server.new_database((ROOT / f"examples/fence{suffix}.sql").read_text(), tables)
+        text, self.clean_up = source.read_text(), (ROOT / f"examples/fence-clean-up{suffix}.sql").read_text()
+        for right, wrong in flaws:
+            assert right in text + self.clean_up, right
+            text, self.clean_up = text.replace(right, wrong), self.clean_up.replace(right, wrong)
+        (folder / "shipped").mkdir()
+        (fence := folder / "shipped" / source.name).write_text(text)
+        self.database = url = server.new_database((ROOT / f"examples/fence{suffix}.sql").read_text(), tables)
         self.sql = lambda statement: server(statement, url=url)
-        self._env = {"DATABASE_URL": url, "SETTLE_TOKEN": TOKEN}
+        self._env = {"DATABASE_URL": url, "SETTLE_TOKEN": TOKEN, "FENCE": str(fence)}
         self.app = self.new_app()
         route = {"path": "/orders", "settle": {"fence": "/oncegate/settle", "token": TOKEN}}
         self.config = folder / "oncegate.yaml"
@@ -44,19 +94,11 @@ class Shop:
         self.config.write_text(json.dumps(settings))
 
     def new_app(self):
-        kind, folder, env = self.kind, self.folder, self._env
-        if kind in ("django", "flask"):
-            threads = 220 if kind == "django" else 32
-            return Gunicorn(f"tests.apps.{kind}_orders:app", folder, "--threads", threads, env=env)
-        if kind == "express":
-            return Node("tests/apps/express_orders.mjs", folder, env)
-        if kind == "rails":
-            return Puma("tests/apps/rails_orders.ru", folder, env)
-        return Uvicorn("tests.apps.fastapi_orders:app", folder, env)
+        return self.stack.server(self.stack.app, self.folder, self._env)
 
     def reset(self):
         self.sql("DELETE FROM orders; DELETE FROM oncegate_attempts")
-        for file in self.folder.glob("at-*"):
+        for file in (*self.folder.glob("at-*"), *self.folder.glob("job-*")):
             file.unlink()
         self.stall.touch()
 
@@ -75,6 +117,16 @@ class Shop:
 
     def stalled(self):
         return len(list(self.folder.glob("at-*")))
+
+    def jobs(self):
+        return sorted(file.name.removeprefix("job-") for file in self.folder.glob("job-*"))
+
+    def end_open_transactions(self):
+        """As a failover or a pooler's timeout does, by ending their connections. Gives their number."""
+        if "mariadb" in self.kind:
+            threads = self.sql(_IN_TRANSACTION_ON_MARIADB)
+            return len([self.sql(f"KILL {thread}") for (thread,) in threads])
+        return len(self.sql(_END_ON_POSTGRES))
 
     def orders(self):
         return sorted(self.sql("SELECT item, id FROM orders"))

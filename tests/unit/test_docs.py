@@ -49,8 +49,8 @@ def test_the_first_config_of_the_reference_loads(tmp_path):
 def test_the_fences_roll_back_on_each_client_error_that_releases_a_key():
     released = [entry[:3] for entry in RuleSettings.model_fields["release_on"].default if entry.startswith("4")]
     fences = list(ROOT.glob("examples/*/fence.*"))
-    rolled_back = [re.search(r"ROLLED_BACK = (.*)", file.read_text())[1] for file in fences]
-    assert len(fences) == 4 and all(status in statuses for status in released for statuses in rolled_back)
+    rolled_back = [re.search(r"401, 403.*", file.read_text())[0] for file in fences]
+    assert len(fences) == 6 and all(status in statuses for status in released for statuses in rolled_back)
 
 
 def test_links_lead_somewhere():

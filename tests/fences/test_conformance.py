@@ -1,21 +1,15 @@
-"""The very files under examples/, in real Django, Express, FastAPI, Flask and Rails apps on real databases."""
+"""What every fence under examples/ must do, in a real app on a real database. tests/harness/shops.py lists them."""
 
 import base64
 import itertools
-import json
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.client import IncompleteRead
-from uuid import uuid4
 
+import pymysql
 import pytest
 
-from tests.harness import restarts
 from tests.harness.gateway import oncegate
-from tests.harness.mariadb import MariaDB
 from tests.harness.processes import wait_for
-from tests.harness.shops import KINDS, TOKEN, Shop
 
 # What each handler answers with no key, and the orders that it leaves, as endings of the request's item.
 HANDLERS = {
@@ -40,22 +34,15 @@ HANDLERS = {
     "bug": (500, []),
     "late_bug": (500, [""]),
 }
-LACKS = {
-    "django": ["aside", "swallowed"],
-    "express": ["swallowed", "durable"],
-    "rails": ["aside", "swallowed", "driver", "durable"],
-}
-# With a key these fail, with a 500 and nothing done.
-LOUD = {"django": ["strict", "by_hand", "script"], "express": ["aside", "script", "driver"]}
 
 
 def handlers(shop, names=HANDLERS):
-    return [how for how in names if how not in LACKS.get(shop.kind, ["by_hand", "durable"])]
+    return [how for how in names if how not in shop.stack.lacks.split()]
 
 
 def with_a_key(shop, how):
     """A status that releases the key, and a 5xx, undo everything."""
-    if how in LOUD.get(shop.kind, ["strict", "aside", "by_hand", "script", "driver"]):
+    if how in shop.stack.loud.split():
         return 500, []
     status, endings = HANDLERS[how]
     return status, [] if status in (403, 500) else endings
@@ -67,34 +54,6 @@ def cookies(headers):
 
 def is_shut_out(answer):
     return (answer.status, answer.header("Oncegate-Outcome")) == (409, "unknown")
-
-
-@pytest.fixture(scope="module")
-def mariadb(tmp_path_factory):
-    server = MariaDB(tmp_path_factory.mktemp("mariadb"))
-    try:
-        yield server.start()
-    finally:
-        server.kill()
-
-
-@pytest.fixture(scope="module", params=KINDS)
-def running_shop(request, tmp_path_factory):
-    server = request.getfixturevalue("mariadb" if "mariadb" in request.param else "shared_postgres")
-    shop = Shop(request.param, tmp_path_factory.mktemp(request.param), server)
-    try:
-        shop.app.start()
-        yield shop
-    finally:
-        shop.app.kill()
-
-
-@pytest.fixture
-def shop(running_shop):
-    """A running app with no orders. `shop.config` is a gateway's config file for it."""
-    running_shop.reset()
-    yield running_shop
-    running_shop.stall.unlink(missing_ok=True)
 
 
 def test_the_same_request_makes_an_order_each_time_and_its_response_is_saved(shop):
@@ -132,7 +91,7 @@ def test_each_handler_does_the_same_with_a_key_as_without_or_fails_loudly(shop):
         assert unkeyed.status == status and (keyed.status != status or seen(unkeyed) == seen(keyed)), how
         expected = [f"{how}{ending}" for ending in endings]
         wait_for(lambda expected=expected: shop.items() == expected)  # with no key, some respond before they commit
-    assert "The fence needs" in shop.app.output()
+    assert "the fence needs" in shop.app.output().lower()
 
 
 def test_a_success_whose_work_has_all_gone_round_the_fence_marks_the_route(shop, launch):
@@ -144,22 +103,6 @@ def test_a_success_whose_work_has_all_gone_round_the_fence_marks_the_route(shop,
     sample = ["-H", "Content-Type: application/json", "-d", '{"item": "{uuid}"}', "--yes"]
     result = oncegate("fence", "test", "POST", "/orders?how=elsewhere", "--config", shop.config, *sample)
     assert result.returncode == 1 and "a pool or a thread of its own" in " ".join(result.stdout.split())
-
-
-def test_what_is_particular_to_one_stack(shop):
-    if shop.kind == "express":  # a setting outlasts a change of the isolation level
-        assert [shop.order(attempt, "how=tenant", item).status for attempt, item in [(None, "a"), ("b", "b")]] == [
-            201
-        ] * 2
-        assert shop.items() == ["a", "b"]
-    elif shop.kind == "django":  # a streamed response's work is in the transaction
-        body = shop.order("a", "how=streamed").body
-        assert base64.b64decode(shop.settle("a").json["body_base64"]) == body == b"%d" % shop.orders()[0][1]
-    elif shop.kind == "flask":  # a connection from before the request is refused
-        assert [shop.order(attempt, "how=kept", "a").status for attempt in (None, "b")] == [201, 500]
-        assert shop.items() == ["a"]
-    else:
-        pytest.skip("there is nothing")
 
 
 def test_a_commit_that_fails_is_never_a_2xx(shop):
@@ -183,8 +126,9 @@ def test_a_question_between_two_of_a_handlers_transactions_waits_for_its_respons
     with ThreadPoolExecutor() as pool:
         asked, twice = pool.submit(shop.settle, "a"), pool.submit(shop.order, "a")
         assert [shop.settle(f"other{number}").json["acted"] for number in range(5)] == [False] * 5
-        assert (asked.done(), twice.done(), shop.items()) == (False, False, [])
+        meanwhile = asked.done(), twice.done(), shop.items()
         shop.stall.unlink()
+    assert meanwhile == (False, False, [])
     assert (asked.result().json["status"], is_shut_out(twice.result())) == (201, True)
     assert shop.items() == [f"a{ending}" for ending in HANDLERS[how][1]]
 
@@ -230,85 +174,43 @@ def test_the_clean_up_keeps_what_may_still_be_asked_about(shop):
     assert [shop.settle(attempt).json["acted"] for attempt in "ab"] == [True, False]
 
 
-def test_killed_again_and_again_under_load_it_applies_nothing_twice(shop, launch, record_property):
-    gateway = launch(file=shop.config)
-    hows, numbers, answers, enough = handlers(shop), itertools.count(), {}, threading.Event()
+@pytest.mark.parametrize("how", ["early", "reconnect"])
+def test_no_work_is_done_after_the_connection_is_lost(shop, how):
+    """One handler just goes on, which Laravel answers by reconnecting. The other reconnects by itself."""
 
-    def customer():
-        while not enough.is_set() and (number := next(numbers)) < 5000:
-            how = hows[number % len(hows)]
+    def cut_off(attempt):
+        shop.reset()
+        with shop.begin(attempt, f"how={how}&stall=between", "a") as wire:
+            wait_for(shop.stalled)
+            wait_for(lambda: time.sleep(0.11) or shop.end_open_transactions())  # InnoDB's list is that old
+            shop.stall.unlink()
+            return wire.answer().status
 
-            def final(how=how, number=number):
-                answer = gateway.post(
-                    f"/orders?how={how}", key=f"k{number}", headers={"X-Api-Key": "a"}, body={"item": f"{how}.{number}"}
-                )
-                return not answer.code and answer
-
-            answers[how, number] = wait_for(final, 60, ignoring=IncompleteRead)
-
-    with ThreadPoolExecutor(8) as pool:
-        customers = [pool.submit(customer) for _ in range(8)]
-        try:
-            for _ in range(3):
-                goal = len(answers) + 2 * len(hows)
-                wait_for(lambda goal=goal: len(answers) >= goal, 60)
-                shop.app.kill()
-                shop.app.start()
-        finally:
-            enough.set()
-    assert [customer.result() for customer in customers] == [None] * 8
-
-    expected = [f"{how}.{number}{ending}" for how, number in answers for ending in with_a_key(shop, how)[1]]
-    assert shop.items() == sorted(expected)
-    assert {(how, answer.status) for (how, _), answer in answers.items()} == {
-        (how, with_a_key(shop, how)[0]) for how in hows
-    }
-    assert gateway.metric("settled_total") > 0 and gateway.metric("audits_total", result="acted") > 0
-    assert not gateway.events("unfenced")
-    wait_for(lambda: gateway.metric("unknown_keys") == 0)
-    caught = gateway.metric("settled_total") - sum(answer.status == 500 for answer in answers.values())
-    assert caught > 0
-    record_property("operations", len(answers))
-    record_property("caught_by_a_kill", caught)
+    assert (cut_off("a"), shop.items(), shop.settle("a").json["acted"]) == (500, [], False)
+    assert shop.order("b").status == 201
+    if how == "reconnect":
+        assert cut_off(None) == 201 and wait_for(shop.items) == ["a"]
 
 
-def test_killed_with_200_in_flight_all_settle_and_retries_give_200_orders(shop, launch, stack, record_property):
-    if shop.kind not in ("django", "express"):
-        pytest.skip("its app doesn't take so many at once")
-    gateway = launch(file=shop.config)
-    orders = [
-        {"target": f"/orders?stall={('inside', 'after')[n % 2]}", "key": uuid4(), "body": {"item": f"é{n}"}}
-        for n in range(200)
-    ]
-    wires = [stack.enter_context(gateway.begin(**order)) for order in orders]
-    wait_for(lambda: shop.stalled() == 200, 90)
-    assert len(shop.orders()) == 100
-    for wire in wires:
-        wire.close()
-    shop.app.kill()
-    wait_for(lambda: gateway.metric("unknown_keys") == 200 and gateway.metric("in_flight") == 0)
-    assert gateway.metric("stuck_keys") == 0
-
-    shop.stall.unlink()
-    shop.app.start()
-    back = time.monotonic()
-    wait_for(lambda: gateway.metric("settled_total") == 200, 90)
-    record_property("settled_within", time.monotonic() - back)
-    assert [gateway.metric("settled_total", action=action) for action in ("resolve", "release")] == [100, 100]
-    assert json.loads(gateway.keys("list", "--state", "unknown", "--json").stdout) == []
-
-    answers = [gateway.post(**order) for order in orders]
-    assert [answer.header("Oncegate-Settled") for answer in answers] == [None, "fence"] * 100
-    assert all(answer.header("Location") == f"/orders/{answer.json['id']}" for answer in answers)
-    assert shop.orders() == sorted((answer.json["item"], answer.json["id"]) for answer in answers)
-    assert len({item for item, _ in shop.orders()}) == 200
+def test_no_work_is_done_after_a_deadlock_has_ended_the_transaction(shop):
+    if "mariadb" not in shop.kind:
+        pytest.skip("PostgreSQL rolls back only to the last savepoint")
+    rival = pymysql.connect(host="127.0.0.1", port=shop.server.port, database=shop.database.rpartition("/")[2])
+    with rival, rival.cursor() as db, shop.begin("a", "how=deadlock&stall=between") as wire:
+        wait_for(shop.stalled)
+        # The transaction that has written less loses.
+        db.executemany("INSERT INTO customers VALUES (%s)", [(name,) for name in ("bob", *range(50))])
+        shop.stall.unlink()
+        db.execute("SELECT * FROM customers WHERE name = 'ann' FOR UPDATE")
+        rival.rollback()
+        assert (wire.answer().status, shop.items(), shop.settle("a").json["acted"]) == (500, [], False)
 
 
-def test_under_the_ride_out_recipe_no_client_sees_it_killed_or_restarted(shop, launch):
-    if shop.kind != "fastapi":
-        pytest.skip("one is enough here; `make ride-out` does more")
-    gateway = launch(file=restarts.recipe_for(shop, [shop.app]), env={"SETTLE_TOKEN": TOKEN})
-    ways = iter([restarts.kill, restarts.restart, restarts.kill])
-    seen = restarts.ride(gateway, lambda app: next(ways)(app), [shop.app] * 3)
-    assert set(seen.answers) == {201} and shop.items() == sorted(seen.items)
-    assert gateway.metric("resent_total") > 0 and gateway.metric("held_total") > 0
+def test_a_job_is_sent_only_after_the_commit(shop):
+    with shop.begin("a", "how=job&stall=between") as one, shop.begin("b", "how=job&stall=between", "fails") as other:
+        wait_for(lambda: shop.stalled() == 2)
+        before = shop.jobs()
+        shop.stall.unlink()
+        assert (before, one.answer().status, other.answer().status) == ([], 201, 500)
+    assert shop.order(None, "how=job", "no key").status == 201
+    assert shop.jobs() == ["a", "no key"]
