@@ -1,4 +1,4 @@
-"""An Oncegate fence for Django on PostgreSQL. Its table is in fence.sql.
+"""An Oncegate fence for Django on PostgreSQL. `oncegate example fence-table` prints its table.
 It was tested with Django 5.2 and psycopg 3.3.
 
 Put "fence.middleware" first in MIDDLEWARE, add path("oncegate/settle", fence.settle) to your URLs, and set
@@ -34,7 +34,7 @@ class Nested:
 
     def __init__(self, db):
         self.db, self.driver, self.hooks, self.really_on_commit = db, db.connection, [], db.on_commit
-        self.used, self.really_create_cursor = False, db.create_cursor
+        self.used, self.refusal, self.really_create_cursor = False, None, db.create_cursor
 
     def send(self, sql, *values):
         with self.db.wrap_database_errors, self.driver.cursor() as cursor:
@@ -67,7 +67,8 @@ class Nested:
     def execute(self, execute, sql, *rest):
         text = QUOTED.sub(" ", sql.as_string(self.driver) if hasattr(sql, "as_string") else sql)
         if ENDS.search(text):
-            raise DatabaseError("The fence needs transaction.atomic() in place of BEGIN, COMMIT and ROLLBACK")
+            self.refusal = DatabaseError("The fence needs transaction.atomic() in place of BEGIN, COMMIT and ROLLBACK")
+            raise self.refusal
         if not self.db.autocommit or text.lstrip().upper().startswith("SELECT"):
             return execute(sql, *rest)
         with transaction.atomic():  # so that the view can catch its error and go on
@@ -94,6 +95,8 @@ def middleware(get_response):
                 db._rollback()  # what the view has left open
                 if response.status_code in ROLLED_BACK:
                     nested.hooks.clear()
+                elif nested.refusal:  # the view has caught it, so a part of its work is missing
+                    raise nested.refusal
                 elif nested.send(SAVE, _saved(response), attempt):
                     nested.driver.commit()
                 else:

@@ -1,4 +1,4 @@
-// An Oncegate fence for Express 5 on PostgreSQL, with a `pg` pool. Its table is in fence.sql.
+// An Oncegate fence for Express 5 on PostgreSQL, with a `pg` pool. `oncegate example fence-table` prints its table.
 // It was tested with Express 5.3 and pg 8.23, on Node 20.
 //
 //   const { fenced, settle, afterCommit } = fence(pool, process.env.SETTLE_TOKEN, /^\/orders(\/|$)/i);
@@ -40,6 +40,11 @@ class Attempt {
     this.open = (await this.db.query(INSERT, [this.id, true])).rowCount > 0; // not if it has been settled
   }
 
+  // The request fails even if its handler catches this, since a part of its work would be missing.
+  refuse(need) {
+    throw (this.refusal = new Error(`The fence needs ${need}`));
+  }
+
   async send(...args) {
     const result = await this.db.query(...args);
     this.sent.push(args);
@@ -54,7 +59,7 @@ class Attempt {
       return result;
     };
     const query = (...args) => {
-      if (args[0].submit) throw new Error("The fence needs plain queries, and no cursors or streams");
+      if (args[0].submit) this.refuse("plain queries, and no cursors or streams");
       const callback = typeof args.at(-1) === "function" && args.pop();
       const result = inTurn(() => this.run(client, args));
       return callback ? void result.then((value) => callback(null, value), callback) : result;
@@ -68,9 +73,9 @@ class Attempt {
     if (!this.open) throw new Error("The fence needs a request's work to be done by the time that it has responded");
     const sql = (args[0].text ?? args[0]).replace(QUOTED, " ").replace(/\s+/g, " ").replace(/^ |[; ]+$/g, "").toUpperCase();
     const [, control] = CONTROL.exec(sql) ?? [];
-    if (control && /;|^PREPARE|CHAIN/.test(sql)) throw new Error("The fence needs BEGIN, COMMIT and ROLLBACK sent alone");
+    if (control && /;|^PREPARE|CHAIN/.test(sql)) this.refuse("BEGIN, COMMIT and ROLLBACK sent alone");
     if (this.inside && this.inside !== client && !/^SELECT .*FROM [\w."]+(?![\w."]* ?\()/.test(sql)) {
-      throw new Error("The fence needs one transaction at a time, and no write beside it");
+      this.refuse("one transaction at a time, and no write beside it");
     }
     if (/^(BEGIN|START|SET)/.test(control)) return this.nest(client, /ISOLATION LEVEL \w+( READ| \w*COMMITTED)?/.exec(sql));
     if (control && !this.inside) return { rows: [] };
@@ -83,7 +88,7 @@ class Attempt {
   async nest(client, isolation) {
     if (isolation) {
       // Only a new transaction can have another level.
-      if ((await this.db.query(WROTE)).rowCount) throw new Error("The fence needs the isolation level before any write");
+      if ((await this.db.query(WROTE)).rowCount) this.refuse("the isolation level before any write");
       await this.db.query("ROLLBACK");
       await this.begin(isolation[0]);
       if (!this.open) throw new Error("Oncegate has settled this attempt");
@@ -115,6 +120,7 @@ class Attempt {
       await this.db.query("ROLLBACK");
       return open ? response : SHUT_OUT;
     }
+    if (this.refusal) throw this.refusal;
     const lines = Object.entries(headers).flatMap(([name, values]) => [values].flat().map((one) => `${name}: ${one}`));
     await this.db.query(SAVE, [this.id, JSON.stringify({ status, headers: lines, body_base64: body.toString("base64") })]);
     await this.db.query("COMMIT");

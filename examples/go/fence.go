@@ -1,7 +1,7 @@
-// Package fence is an Oncegate fence for net/http and database/sql, on PostgreSQL, MariaDB or MySQL. Its table is in
-// fence.sql or fence-mariadb.sql. It was tested with Go 1.19, lib/pq 1.10 and go-sql-driver/mysql 1.5.
+// Package fence is an Oncegate fence for net/http and database/sql, on PostgreSQL, MariaDB or MySQL. `oncegate example
+// fence-table` prints its table. It was tested with Go 1.19, lib/pq 1.10 and go-sql-driver/mysql 1.5.
 //
-//	db, err := sql.Open("postgres", dsn) // set the pool's limits now
+//	db, err := sql.Open("postgres", dsn) // if you limit the pool, do it before Wrap
 //	db, fenced, err := fence.Wrap(db, os.Getenv("SETTLE_TOKEN"), regexp.MustCompile(`^/orders(/|$)`))
 //	http.ListenAndServe(addr, fenced(mux)) // outside all middleware that uses the database
 //
@@ -11,7 +11,8 @@
 //
 // The fence answers POST /oncegate/settle. The pattern must match only paths whose handlers do all their work through
 // that database. A keyed request is one transaction, with the attempt's row and the response. The handler's own
-// become savepoints. Send a job to a queue with fence.AfterCommit.
+// become savepoints. Send a job to a queue with fence.AfterCommit. A sync.Mutex can't guard data in the database,
+// since the handler unlocks it before the commit. Lock the row instead, with SELECT ... FOR UPDATE.
 package fence
 
 import (
@@ -33,6 +34,10 @@ import (
 	"time"
 )
 
+// Patience is how long a keyed request may take. Its transaction is then rolled back, which also ends any deadlock
+// between the database's locks and the program's.
+var Patience = time.Minute
+
 var (
 	// ErrNoRequest is the error of a statement whose context doesn't say which request it belongs to.
 	ErrNoRequest = errors.New("the fence needs the request's context, as in db.ExecContext(r.Context(), ...), or else fence.Outside(ctx)")
@@ -44,8 +49,8 @@ var (
 
 	quoted = regexp.MustCompile(`(?s)'[^']*'|--[^\n]*|/\*.*?\*/|\$\w*\$.*?\$\w*\$`)
 	ends   = regexp.MustCompile(`(?i)(^|;)\s*(BEGIN|START|COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(\s+WORK|\s+TRANSACTION)?\s*(;|$|AND|RELEASE))`)
-	// MariaDB commits by the way before these.
-	commits = regexp.MustCompile(`(?i)(^|;)\s*(CREATE|ALTER|DROP|TRUNCATE|RENAME|LOCK|SET\b.*AUTOCOMMIT)\b`)
+	// MariaDB commits by the way before these, and a procedure may commit too.
+	commits = regexp.MustCompile(`(?i)(^|;)\s*(CREATE|ALTER|DROP|TRUNCATE|RENAME|LOCK|CALL|EXECUTE|SET\b.*AUTOCOMMIT)\b`)
 	reads   = regexp.MustCompile(`(?is)^\s*SELECT\b.*?\bFROM\s+[\w."\x60]+(\s*$|\s+[^(\s])`)
 )
 
@@ -67,17 +72,19 @@ func Outside(ctx context.Context) context.Context {
 
 // AfterCommit runs hook once the request's work has been committed, and never if that is rolled back.
 // In a request with no key, it runs hook at once. So call it after your own Commit.
-func AfterCommit(ctx context.Context, hook func()) {
+// The hook must use the context that it is given, since the handler's may have been cancelled by then.
+func AfterCommit(ctx context.Context, hook func(context.Context)) {
+	run := func() { hook(Outside(uncancelled{ctx})) }
 	if a, _ := ctx.Value(contextKey{}).(*attempt); a != nil {
 		a.Lock()
 		committed := a.committed
-		a.hooks = append(a.hooks, hook)
+		a.hooks = append(a.hooks, run)
 		a.Unlock()
 		if !committed {
 			return
 		}
 	}
-	hook()
+	run()
 }
 
 type fence struct {
@@ -86,6 +93,8 @@ type fence struct {
 	paths              *regexp.Regexp
 	postgres           bool
 	insert, save, read string
+	level              sql.IsolationLevel
+	places             chan struct{} // for attempts, if the pool is limited
 }
 
 // Wrap returns the database that handlers must use from now on, and the middleware.
@@ -107,6 +116,22 @@ func Wrap(pool *sql.DB, token string, paths *regexp.Regexp) (*sql.DB, func(http.
 		f.insert = "INSERT INTO oncegate_attempts (id, acted) VALUES ($1, $2) ON CONFLICT DO NOTHING"
 		f.save = "UPDATE oncegate_attempts SET response = $1 WHERE id = $2 AND acted AND response = '{}'"
 		f.read = "SELECT acted, response FROM oncegate_attempts WHERE id = $1"
+	} else {
+		var level string
+		query := "SHOW VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')"
+		if err := pool.QueryRow(query).Scan(new(string), &level); err != nil {
+			return nil, nil, err
+		}
+		// Or else all the handler's transactions would read the one snapshot of its first statement.
+		if level == "REPEATABLE-READ" {
+			f.level = sql.LevelSerializable
+		}
+	}
+	// An attempt keeps its connection to the end. One is left over for those that need a second, as for a Ping.
+	if most := pool.Stats().MaxOpenConnections; most == 1 {
+		return nil, nil, errors.New("the fence needs a pool of at least two connections")
+	} else if most > 1 {
+		f.places = make(chan struct{}, most-1)
 	}
 	return sql.OpenDB(connector{pool}), f.middleware, nil
 }
@@ -130,7 +155,13 @@ func (f *fence) middleware(next http.Handler) http.Handler {
 
 func (f *fence) run(w http.ResponseWriter, r *http.Request, id string, next http.Handler) error {
 	w.Header().Set("Oncegate-Attempt", id)
-	tx, err := f.pool.BeginTx(context.Background(), nil)
+	if f.places != nil {
+		f.places <- struct{}{}
+		defer func() { <-f.places }()
+	}
+	life, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	tx, err := f.pool.BeginTx(life, &sql.TxOptions{Isolation: f.level})
 	if err != nil {
 		return err
 	}
@@ -248,6 +279,7 @@ type attempt struct {
 	id        string
 	tx        *sql.Tx
 	inside    *conn // the one on which the handler has a transaction open
+	refusal   error // it fails the request even if the handler ignores it, since some work would be missing
 	used      bool
 	committed bool
 	hooks     []func()
@@ -260,8 +292,15 @@ func (a *attempt) finish(held *response) ([]func(), error) {
 	if isRolledBack(held.status) {
 		return nil, nil
 	}
-	if a.inside != nil {
+	if a.refusal != nil {
+		return nil, a.refusal
+	}
+	if a.inside != nil && held.status < 400 {
 		return nil, errLeftOpen
+	} else if a.inside != nil { // as when the handler leaves the rollback to a cancelled context
+		if err := a.leave("fence_handler", false); err != nil {
+			return nil, err
+		}
 	}
 	lines := []string{}
 	for name, values := range held.header {
@@ -281,6 +320,11 @@ func (a *attempt) finish(held *response) ([]func(), error) {
 	}
 	a.committed = true
 	return a.hooks, nil
+}
+
+func (a *attempt) refuse(why error) error {
+	a.refusal = why
+	return why
 }
 
 // leave ends a savepoint. One in which a statement has failed can only be rolled back.
@@ -307,7 +351,7 @@ func (a *attempt) statement(c *conn, query string, send func() error) error {
 	text := quoted.ReplaceAllString(query, " ")
 	switch {
 	case ends.MatchString(text) || !a.postgres && commits.MatchString(text):
-		return errEndsIt
+		return a.refuse(errEndsIt)
 	case a.inside == c:
 		err := send()
 		// After a deadlock, MariaDB has rolled everything back, and would commit each further statement by itself.
@@ -316,7 +360,7 @@ func (a *attempt) statement(c *conn, query string, send func() error) error {
 		}
 		return err
 	case a.inside != nil && !reads.MatchString(text):
-		return errTwoAtOnce
+		return a.refuse(errTwoAtOnce)
 	}
 	if _, err := a.tx.Exec("SAVEPOINT fence_statement"); err != nil { // so that the handler can go on after an error
 		return err
@@ -443,7 +487,7 @@ func (c *conn) BeginTx(ctx context.Context, options driver.TxOptions) (_ driver.
 	a.Lock()
 	defer a.Unlock()
 	if a.inside != nil {
-		return nil, errTwoAtOnce
+		return nil, a.refuse(errTwoAtOnce)
 	}
 	if _, err := a.tx.Exec("SAVEPOINT fence_handler"); err != nil {
 		return nil, err
@@ -451,7 +495,7 @@ func (c *conn) BeginTx(ctx context.Context, options driver.TxOptions) (_ driver.
 	if level != sql.LevelDefault { // PostgreSQL accepts the level that is in force, and no other
 		if _, err := a.tx.Exec("SET TRANSACTION ISOLATION LEVEL " + level.String()); err != nil {
 			a.leave("fence_handler", false)
-			return nil, fmt.Errorf("the fence needs the connection's own isolation level: %w", err)
+			return nil, a.refuse(fmt.Errorf("the fence needs the connection's own isolation level: %w", err))
 		}
 	}
 	a.inside = c

@@ -1,6 +1,6 @@
 <?php
 
-// An Oncegate fence for Laravel, on PostgreSQL, MariaDB or MySQL. Its table is in fence.sql or fence-mariadb.sql.
+// An Oncegate fence for Laravel, on PostgreSQL, MariaDB or MySQL. `oncegate example fence-table` prints its table.
 // It was tested with Laravel 8.83 on PHP 8.2. Save it as app/Http/Middleware/Fence.php, and make it the first
 // global middleware:
 //
@@ -13,11 +13,14 @@
 //
 // It answers POST /oncegate/settle. `paths` must match only routes that do all their work on the default connection.
 // A keyed request is one transaction, with the attempt's row and the response. The controller's own become savepoints,
-// and its queued jobs and afterCommit callbacks wait for the end. Laravel does not reconnect during such a request.
+// and its session, queued jobs and afterCommit callbacks wait for the end. Laravel does not reconnect during such a
+// request. Cache::lock can't guard data in the database, since it is released before the commit. Use lockForUpdate.
 
 namespace App\Http\Middleware;
 
 use Closure;
+use Illuminate\Bus\UniqueLock;
+use Illuminate\Contracts\Queue\ShouldBeUnique;
 use Illuminate\Database\DatabaseTransactionsManager;
 use Illuminate\Http\Request;
 use Illuminate\Support\Facades\DB;
@@ -26,6 +29,7 @@ use PDO;
 use PDOException;
 use PDOStatement;
 use RuntimeException;
+use SessionHandlerInterface;
 use Symfony\Component\HttpFoundation\Response;
 use Throwable;
 
@@ -68,6 +72,9 @@ class Fence
         [$pdo, $db, $name] = [$this->pdo(), DB::connection(), DB::getDefaultConnection()];
         [$readPdo, $manager] = [$db->getRawReadPdo(), app('db.transactions')];
         $extensions = (fn () => $this->extensions)->call(app('db'));
+        $afterResponse = (fn () => $this->terminatingCallbacks)->call(app());
+        $committed = false;
+        $this->avoidAnOldSnapshot($pdo);
         $pdo->beginTransaction();
         try {
             if (! $this->insert($pdo, $attempt, true)) { // it has been settled, or has come twice
@@ -77,21 +84,24 @@ class Fence
             $db->setPdo($nested = new FencedPdo($pdo))->setReadPdo($nested);
             $db->setTransactionManager(app()->instance('db.transactions', $hooks = new FencedHooks));
             // Every way to a new connection comes through here. Its work would commit with no row for the attempt.
-            DB::extend($name, fn () => throw new RuntimeException('The fence needs a request to keep its connection'));
+            DB::extend($name, fn ($config, $wanted) => $wanted == $name
+                ? $nested->refuse('a request to keep its connection')
+                : ($extensions[$name] ?? [app('db.factory'), 'make'])($config, $wanted)); // one whose driver has that name
             $this->holdJobsBack($name);
+            $this->refuseUniqueJobs();
+            $this->holdTheSessionBack($hooks);
 
             $response = $this->whole($next());
             $status = $response->getStatusCode();
-            if ($status >= 500 || in_array($status, self::ROLLED_BACK)) {
-                $hooks->due = [];
-            } else {
+            if ($status < 500 && ! in_array($status, self::ROLLED_BACK)) {
                 $nested->finish();
                 $save = $pdo->prepare(self::SAVE);
                 $save->execute([$this->saved($response), $attempt]);
                 $save->rowCount() or throw new RuntimeException("The fence's transaction has been rolled back");
-                $pdo->commit();
+                $committed = $pdo->commit();
             }
         } finally {
+            $committed or (fn () => $this->terminatingCallbacks = $afterResponse)->call(app());
             (fn () => $this->extensions = $extensions)->call(app('db'));
             $db->setPdo($pdo)->setReadPdo($readPdo)->setTransactionManager(app()->instance('db.transactions', $manager));
             try {
@@ -100,7 +110,7 @@ class Fence
                 $db->disconnect();
             }
         }
-        foreach ($hooks->due as $hook) {
+        foreach ($committed ? $hooks->due : [] as $hook) {
             rescue($hook);
         }
         // A success that has not used the transaction has gone round it. With no echo, the gateway stops trusting us.
@@ -109,6 +119,43 @@ class Fence
         }
 
         return $response;
+    }
+
+    // Under REPEATABLE READ, all the controller's transactions would read the one snapshot of its first statement.
+    private function avoidAnOldSnapshot(PDO $pdo): void
+    {
+        $level = "SHOW VARIABLES WHERE Variable_name IN ('tx_isolation', 'transaction_isolation')";
+        if ($pdo->getAttribute(PDO::ATTR_DRIVER_NAME) != 'pgsql' && $pdo->query($level)->fetchAll()[0][1] == 'REPEATABLE-READ') {
+            $pdo->exec('SET TRANSACTION ISOLATION LEVEL SERIALIZABLE');
+        }
+    }
+
+    // Its lock would outlast a rollback, and Laravel would then drop the job of the next attempt.
+    private function refuseUniqueJobs(): void
+    {
+        static $done = false;
+        $done or Queue::createPayloadUsing(function ($connection, $queue, $payload) {
+            $job = $payload['data']['command'] ?? null;
+            if ($job instanceof ShouldBeUnique && ($pdo = DB::getRawPdo()) instanceof FencedPdo) {
+                $cache = method_exists($job, 'uniqueVia') ? $job->uniqueVia() : app('cache.store');
+                $id = method_exists($job, 'uniqueId') ? $job->uniqueId() : $job->uniqueId ?? '';
+                method_exists(UniqueLock::class, 'release')
+                    ? (new UniqueLock($cache))->release($job)
+                    : $cache->lock('laravel_unique_job:'.$job::class.$id)->forceRelease();
+                $pdo->refuse('a unique job to be dispatched inside DB::afterCommit()');
+            }
+
+            return [];
+        });
+        $done = true;
+    }
+
+    // Or else the next attempt could find an empty cart, and no order. A session in a cookie leaves with the response.
+    private function holdTheSessionBack(FencedHooks $hooks): void
+    {
+        if (! in_array(config('session.driver'), [null, 'array', 'cookie', 'database'])) {
+            (fn () => $this->handler = new FencedSession($this->handler, $hooks))->call(app('session')->driver());
+        }
     }
 
     // A job that runs at once, or that goes into a table on the same connection, is part of the transaction already.
@@ -183,8 +230,8 @@ class FencedPdo extends PDO
 
     private const ENDS = '/(^|;)\s*(BEGIN|START|COMMIT|END|ABORT|PREPARE\s+TRANSACTION|ROLLBACK(?!\s+TO))\b/i';
 
-    // MariaDB commits by the way before these.
-    private const COMMITS = '/(^|;)\s*(CREATE|ALTER|DROP|TRUNCATE|RENAME|LOCK|SET\b.*AUTOCOMMIT)\b/i';
+    // MariaDB commits by the way before these, and a procedure may commit too.
+    private const COMMITS = '/(^|;)\s*(CREATE|ALTER|DROP|TRUNCATE|RENAME|LOCK|CALL|EXECUTE|SET\b.*AUTOCOMMIT)\b/i';
 
     public bool $used = false;
 
@@ -192,10 +239,18 @@ class FencedPdo extends PDO
 
     private bool $postgres;
 
+    private ?Throwable $refusal = null;
+
     public function __construct(private PDO $real)
     {
         $this->postgres = $real->getAttribute(PDO::ATTR_DRIVER_NAME) == 'pgsql';
         $real->exec('SAVEPOINT fence');
+    }
+
+    // The request fails even if its controller catches this, since a part of its work would be missing.
+    public function refuse(string $need): void
+    {
+        throw $this->refusal = new RuntimeException("The fence needs $need");
     }
 
     // Keeps what has been done so far, and marks the place to which the next statement or transaction may go back.
@@ -216,7 +271,7 @@ class FencedPdo extends PDO
     {
         $text = preg_replace(self::QUOTED, ' ', $sql) ?? $sql;
         if (preg_match(self::ENDS, $text) || ! $this->postgres && preg_match(self::COMMITS, $text)) {
-            throw new RuntimeException('The fence needs DB::transaction(), and no SQL that may end its transaction');
+            $this->refuse('DB::transaction(), and no SQL that may end its transaction');
         }
         if (! $this->inside) {
             $this->mark();
@@ -231,6 +286,7 @@ class FencedPdo extends PDO
     // Rolls back what the controller has left open, as closing its connection would.
     public function finish(): void
     {
+        $this->refusal and throw $this->refusal;
         $this->inside and $this->rollBack();
         $this->before();
     }
@@ -314,6 +370,51 @@ class FencedStatement extends PDOStatement
         ($this->before)();
 
         return parent::execute($params);
+    }
+}
+
+// Writes a session only after the commit.
+class FencedSession implements SessionHandlerInterface
+{
+    public function __construct(private SessionHandlerInterface $real, private FencedHooks $hooks)
+    {
+    }
+
+    private function change(Closure $change): bool
+    {
+        app('db.transactions') === $this->hooks ? $this->hooks->due[] = $change : $change();
+
+        return true;
+    }
+
+    public function write(string $id, string $data): bool
+    {
+        return $this->change(fn () => $this->real->write($id, $data));
+    }
+
+    public function destroy(string $id): bool
+    {
+        return $this->change(fn () => $this->real->destroy($id));
+    }
+
+    public function read(string $id): string|false
+    {
+        return $this->real->read($id);
+    }
+
+    public function gc(int $max_lifetime): int|false
+    {
+        return (int) $this->real->gc($max_lifetime);
+    }
+
+    public function open(string $path, string $name): bool
+    {
+        return $this->real->open($path, $name);
+    }
+
+    public function close(): bool
+    {
+        return $this->real->close();
     }
 }
 

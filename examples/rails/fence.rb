@@ -1,4 +1,4 @@
-# An Oncegate fence for Rails on PostgreSQL. Its table is in fence.sql. Put it in lib/, and in config/application.rb:
+# An Oncegate fence for Rails on PostgreSQL. `oncegate example fence-table` prints its table. Put it in lib/, and in config/application.rb:
 #
 #   require_relative "../lib/fence"
 #   config.middleware.insert_after ActionDispatch::Executor, Fence, ENV.fetch("SETTLE_TOKEN"), %r{\A/orders(/|\z)}
@@ -45,13 +45,13 @@ class Fence
 
   # For the driver's, which sees every statement. Outside the fence's transaction, each would commit by itself.
   module Guarded
-    attr_accessor :fenced, :used
+    attr_accessor :fenced, :used, :refusal
 
     %w[query exec exec_params exec_prepared].flat_map { |name| [name, "async_#{name}", "sync_#{name}"] }
       .push("send_query", "send_query_params", "send_query_prepared").each do |name|
       define_method(name) do |sql, *rest, &block|
         if fenced && (transaction_status == PG::PQTRANS_IDLE || ENDS.match?(sql.b.gsub(QUOTED, " ")))
-          raise "The fence needs `transaction` in place of BEGIN, COMMIT and ROLLBACK"
+          raise self.refusal = "The fence needs `transaction` in place of BEGIN, COMMIT and ROLLBACK"
         end
 
         self.used = true
@@ -142,11 +142,14 @@ class Fence
 
   def nested(db)
     connections = [db.extend(Nested), db.raw_connection.extend(Guarded)].each { |one| one.fenced = true }
-    connections.last.used = false
+    connections.last.used = connections.last.refusal = nil
     db.pool.extend(NoSecondConnection)
     Thread.current.thread_variable_set(:fenced, db)
     status, headers, body = yield
-    [status.to_i, headers, "".b.tap { |content| body.each { |chunk| content << chunk.b } }, connections.last.used]
+    content = "".b.tap { |whole| body.each { |chunk| whole << chunk.b } }
+    raise connections.last.refusal if connections.last.refusal # the action may have rescued it, and lost some work
+
+    [status.to_i, headers, content, connections.last.used]
   ensure
     body.close if body.respond_to?(:close)
     Thread.current.thread_variable_set(:fenced, nil)

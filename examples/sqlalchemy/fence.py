@@ -1,4 +1,4 @@
-"""An Oncegate fence for SQLAlchemy 2, under FastAPI or Flask. Its table is in fence.sql or fence-mariadb.sql.
+"""An Oncegate fence for SQLAlchemy 2, under FastAPI or Flask. `oncegate example fence-table` prints its table.
 It needs SQLAlchemy 2.0.43 or later, and was tested with SQLAlchemy 2.1, FastAPI 0.170 and Flask 3.1.
 
     fence = Fence(engine, token=os.environ["SETTLE_TOKEN"], paths=r"/orders(/|$)")
@@ -39,11 +39,18 @@ ROLLED_BACK = {401, 403, 405, 411, 412, 413, 414, 415, 419, 421, 425, 426, 428, 
 AUTOCOMMIT = "The fence needs an engine with transactions, and this one is in AUTOCOMMIT mode"
 SHUT_OUT = 409, [("Oncegate-Outcome", "unknown")], b""
 QUOTED = re.compile(r"'[^']*'|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1", re.S)
-# From CREATE on, these commit by the way in MariaDB.
+# From CREATE on, these commit by the way in MariaDB. There, a procedure may commit too.
 ENDS = re.compile(r"(^|;)\s*(BEGIN|START|COMMIT|END|ABORT|ROLLBACK(?!\s+TO)|CREATE|ALTER|DROP|TRUNCATE|RENAME)\b", re.I)
+CALLS = re.compile(r"(^|;)\s*(CALL|EXECUTE|LOCK)\b", re.I)
 READS = re.compile(r"""\s*SELECT\b(?!.*\bFOR\s).*?\bFROM\s+[\w."`]+(?![\w."`]*\s*\()""", re.I | re.S)
 
 current = ContextVar("attempt", default=None)
+
+
+def _refuse(attempt, need):
+    """The request fails even if its handler catches this, since a part of its work would be missing."""
+    attempt.refusal = RuntimeError(f"The fence needs {need}")
+    raise attempt.refusal
 
 
 class Nested:
@@ -54,16 +61,17 @@ class Nested:
 
     def __getattr__(self, name):
         if name in ("dbapi_connection", "driver_connection"):
-            raise RuntimeError("The fence needs the engine's own isolation level, and no use of the driver")
+            _refuse(self.attempt, "the engine's own isolation level, and no use of the driver")
         return getattr(self.real, name)
 
     def before(self, statement):
         self.attempt.used = True
-        if ENDS.search(statement := QUOTED.sub(" ", statement)):
-            raise RuntimeError("The fence needs commit() and rollback(), and no SQL that may end its transaction")
+        statement = QUOTED.sub(" ", statement)
+        if ENDS.search(statement) or (self.attempt.db.dialect.name != "postgresql" and CALLS.search(statement)):
+            _refuse(self.attempt, "commit() and rollback(), and no SQL that may end its transaction")
         if self.attempt.writer is not self and not READS.match(statement):
             if self.attempt.writer:
-                raise RuntimeError("The fence needs one transaction to write at a time")
+                _refuse(self.attempt, "one transaction to write at a time")
             self.attempt.db.exec_driver_sql("SAVEPOINT handler")
             self.attempt.writer = self
 
@@ -117,7 +125,7 @@ def _before_statement(connection, cursor, statement, *_):
     if isinstance(connection.connection, Nested):
         connection.connection.before(statement)
     elif (attempt := _attempt_on(connection.engine)) and connection is not attempt.db:
-        raise RuntimeError("The fence needs each request to have a session of its own, and no older connection")
+        _refuse(attempt, "each request to have a session of its own, and no older connection")
 
 
 class Fence:
@@ -142,8 +150,11 @@ class Fence:
         try:
             if db.dialect.detect_autocommit_setting(db.connection.dbapi_connection):  # as through connect_args
                 raise RuntimeError(AUTOCOMMIT)
+            if db.dialect.name != "postgresql" and db.default_isolation_level == "REPEATABLE READ":
+                # Or else all the handler's transactions would read the one snapshot of its first statement.
+                db.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
             if db.execute(self.insert, {"id": name, "acted": True}).rowcount:
-                return SimpleNamespace(id=name, db=db, writer=None, used=False, hooks=[], committed=False)
+                return SimpleNamespace(id=name, db=db, writer=None, used=False, refusal=None, hooks=[], committed=False)
         except BaseException:
             db.close()
             raise
@@ -152,6 +163,8 @@ class Fence:
     def finish(self, attempt, response):
         with attempt.db as db:  # which rolls back what is not committed
             if response and response[0] not in ROLLED_BACK:
+                if attempt.refusal:
+                    raise attempt.refusal
                 if attempt.writer:
                     attempt.writer.rollback()
                 lines = [f"{name}: {value}" for name, value in response[1]]

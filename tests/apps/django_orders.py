@@ -247,6 +247,13 @@ def script(request):
 
 
 @own_transactions
+def hushed(request):
+    with contextlib.suppress(DatabaseError):
+        script(request)
+    return placed(request, 0)
+
+
+@own_transactions
 def driver(request):
     with connection.cursor() as db:
         db.callproc("place", [item(request)])
@@ -290,7 +297,7 @@ def streamed(request):
 
 
 views = [plain, bare, rollback, early, nested, strict, function, stubborn, conflict, dry, refused, forbidden, bug]
-views += [durable, late_bug, uncommittable, by_hand, script, driver, elsewhere, streamed, reconnect, job]
+views += [durable, late_bug, uncommittable, by_hand, script, driver, elsewhere, streamed, reconnect, job, hushed]
 urlpatterns = [
     path("oncegate/settle", fence["settle"]),
     *(path(view.__name__, login_not_required(view)) for view in views),

@@ -147,6 +147,10 @@ const handlers = {
     await pool.query(`BEGIN; SELECT place(${pg.escapeLiteral(req.body.item)}); COMMIT`);
     placed(res, 0);
   },
+  async hushed(req, res) {
+    await pool.query(`BEGIN; SELECT place(${pg.escapeLiteral(req.body.item)}); COMMIT`).catch(() => {});
+    placed(res, 0);
+  },
   async driver(req, res) {
     const db = await pool.connect();
     const query = new pg.Query(INSERT, [req.body.item]);

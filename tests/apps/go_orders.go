@@ -68,6 +68,10 @@ func (r request) place(on session, suffix string) (id int) {
 	return id
 }
 
+func (r request) script() {
+	r.exec(db, map[string]string{"?": "CREATE TABLE IF NOT EXISTS notes (id int)", "$1": "SELECT 1; COMMIT"}[first])
+}
+
 func (r request) transaction(level sql.IsolationLevel, work func(*sql.Tx) int) int {
 	tx := must(db.BeginTx(r.ctx, &sql.TxOptions{Isolation: level}))
 	defer tx.Rollback()
@@ -144,10 +148,23 @@ var handlers = map[string]func(request){
 		r.exec(conn, "/* done; */ commit;")
 		r.placed(id)
 	},
-	"script": func(r request) {
-		id := r.place(db, "")
-		r.exec(db, map[string]string{"?": "CREATE TABLE IF NOT EXISTS notes (id int)", "$1": "SELECT 1; COMMIT"}[first])
-		r.placed(id)
+	"script":    func(r request) { id := r.place(db, ""); r.script(); r.placed(id) },
+	"hushed":    func(r request) { id := r.place(db, ""); try(r.script); r.placed(id) },
+	"procedure": func(r request) { r.exec(db, "CALL commit_an_order()"); r.placed(r.place(db, "")) },
+	"recheck": func(r request) {
+		r.exec(db, "SELECT * FROM customers")
+		if r.stallAt("between"); db.QueryRowContext(r.ctx, "SELECT id FROM orders").Scan(new(int)) == nil {
+			r.status(409)
+		} else {
+			r.placed(r.place(db, ""))
+		}
+	},
+	"ping": func(r request) { id := r.place(db, ""); must(0, db.PingContext(r.ctx)); r.placed(id) },
+	"left_to_cancel": func(r request) {
+		ctx, cancel := context.WithCancel(r.ctx)
+		defer cancel()
+		r.place(must(db.BeginTx(ctx, nil)), "")
+		r.status(422)
 	},
 	"conflict": func(r request) { try(func() { r.addAnn(db) }); r.status(409) },
 	"swallowed": func(r request) {
@@ -183,7 +200,9 @@ var handlers = map[string]func(request){
 	},
 	"job": func(r request) {
 		id := r.place(db, "")
-		fence.AfterCommit(r.ctx, func() { os.WriteFile("job-"+r.Item, nil, 0o600) })
+		ctx, cancel := context.WithCancel(r.ctx)
+		defer cancel()
+		fence.AfterCommit(ctx, func(ctx context.Context) { must(0, db.PingContext(ctx)); os.WriteFile("job-"+r.Item, nil, 0o600) })
 		if r.stallAt("between"); r.Item == "fails" {
 			panic(errors.New("a bug in the handler"))
 		}
@@ -207,6 +226,7 @@ func main() {
 	}
 	db, ownPool = must(sql.Open(driver, dsn)), must(sql.Open(driver, dsn))
 	db.SetMaxIdleConns(32)
+	db.SetMaxOpenConns(32)
 	fencedDB, fenced, err := fence.Wrap(db, os.Getenv("SETTLE_TOKEN"), regexp.MustCompile(`^/orders$`))
 	db = must(fencedDB, err)
 	http.HandleFunc("/orders", order)

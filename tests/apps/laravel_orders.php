@@ -41,6 +41,10 @@ class Receipt implements Illuminate\Contracts\Queue\ShouldQueue
     use Illuminate\Bus\Queueable, Illuminate\Foundation\Bus\Dispatchable;
 }
 
+class UniqueReceipt extends Receipt implements Illuminate\Contracts\Queue\ShouldBeUnique
+{
+}
+
 class Orders
 {
     private string $item;
@@ -117,6 +121,34 @@ class Orders
         return tap($this->bare(), fn () => DB::unprepared(DB::getDriverName() == 'mysql' ? 'CREATE TABLE IF NOT EXISTS notes (id int)' : 'SELECT 1; COMMIT'));
     }
 
+    private function hushed() { return rescue(fn () => $this->script(), fn () => $this->placed(0), false); }
+    private function procedure() { DB::unprepared('CALL commit_an_order()'); return $this->bare(); }
+
+    private function recheck()
+    {
+        DB::table('customers')->count();
+        $this->stallAt('between');
+
+        return Order::exists() ? $this->status(409) : $this->bare();
+    }
+
+    private function unique() { UniqueReceipt::dispatch()->onConnection('files')->onQueue($this->item); return $this->bare(); }
+    private function unique_later() { DB::afterCommit(function () { UniqueReceipt::dispatch()->onConnection('files')->onQueue($this->item); }); return $this->bare(); }
+    private function after_response() { app()->terminating(fn () => touch("job-$this->item")); return $this->item == 'fails' ? $this->status(500) : $this->bare(); }
+
+    // A cart can be ordered once.
+    private function checkout()
+    {
+        $session = tap(app('session')->driver(), fn ($one) => $one->setId(str_repeat('a', 40)));
+        if ($session->start() && $session->has('ordered')) {
+            return $this->status(409);
+        }
+        $session->put('ordered', $id = $this->place());
+        $session->save();
+
+        return $this->item == 'fails' ? $this->status(500) : $this->placed($id);
+    }
+
     private function reconnect()
     {
         $this->catching(fn () => DB::transaction(fn () => [$this->place('-lost'), $this->stallAt('between'), $this->place('-lost')]));
@@ -153,23 +185,25 @@ class Orders
 class FileQueue extends Illuminate\Queue\NullQueue implements Illuminate\Queue\Connectors\ConnectorInterface
 {
     public function connect(array $config) { return tap($this, fn () => $this->dispatchAfterCommit = $config['after_commit'] ?? null); }
-    public function push($job, $data = '', $queue = null) { return $this->enqueueUsing($job, '', $queue, null, fn () => touch("job-$queue")); }
+    public function push($job, $data = '', $queue = null) { return $this->enqueueUsing($job, $this->createPayload($job, $queue), $queue, null, fn () => touch("job-$queue")); }
 }
 
 $database = ['url' => preg_replace('/^mariadb/', 'mysql', getenv('DATABASE_URL'))];
-$database += str_starts_with($database['url'], 'mysql') ? ['charset' => 'utf8mb4'] : [];
+$driver = str_starts_with($database['url'], 'mysql') ? 'mysql' : 'pgsql';
+$database += ['driver' => $driver, 'charset' => $driver == 'mysql' ? 'utf8mb4' : 'utf8'];
 $app = new Application(getcwd());
 $app->instance('env', 'production');
 $app->instance('config', new Illuminate\Config\Repository([
-    'database' => ['default' => 'shop', 'connections' => ['shop' => $database, 'other' => $database]],
+    'cache' => ['default' => 'file', 'stores' => ['file' => ['driver' => 'file', 'path' => getcwd().'/cache']]],
+    'database' => ['default' => $driver, 'connections' => [$driver => $database, 'other' => $database]],
     'logging' => ['default' => 'file', 'channels' => ['file' => ['driver' => 'single', 'path' => getenv('LOG')]]],
     'queue' => ['connections' => ['files' => ['driver' => 'files'], 'table' => ['driver' => 'database', 'table' => 'jobs', 'queue' => 'default']]],
     'services' => ['oncegate' => ['token' => getenv('SETTLE_TOKEN'), 'paths' => '#^/orders$#']],
-    'session' => ['path' => '/', 'domain' => null, 'secure' => false],
+    'session' => ['driver' => 'file', 'files' => getcwd(), 'lifetime' => 60, 'cookie' => 's', 'path' => '/', 'domain' => null, 'secure' => false],
     'view' => ['paths' => [], 'compiled' => getcwd()],
 ]));
 $app->singleton(Illuminate\Contracts\Debug\ExceptionHandler::class, Errors::class);
-foreach (['Bus', 'Cookie', 'Database', 'Filesystem', 'Queue', 'View'] as $name) {
+foreach (['Bus', 'Cache', 'Cookie', 'Database', 'Filesystem', 'Queue', 'Session', 'View'] as $name) {
     $app->register("Illuminate\\$name\\{$name}ServiceProvider");
 }
 $app->booted(function () {

@@ -81,6 +81,12 @@ class OrdersController < ActionController::Base
   def uncommittable_order = transaction { connection.execute("INSERT INTO coupons VALUES ('used')") && placed(place) }
   def script_order = connection.execute("BEGIN; SELECT place(#{quoted_item}); COMMIT") && placed(0)
 
+  def hushed_order
+    script_order
+  rescue StandardError
+    placed(0)
+  end
+
   def rollback_order
     lose_an_order
     placed(place)

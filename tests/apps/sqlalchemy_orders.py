@@ -152,6 +152,21 @@ class Handlers:
         self.session.execute(text("CREATE TABLE IF NOT EXISTS notes (id int)" if mariadb else "COMMIT"))
         return number
 
+    def hushed(self):
+        with contextlib.suppress(RuntimeError):
+            self.script()
+        return 0
+
+    def procedure(self):
+        self.session.execute(text("CALL commit_an_order()"))
+        return self.place()
+
+    def recheck(self):
+        self.session.get(Customer, "ann")
+        self.session.commit()
+        self.stall_at("between")
+        return HTTPStatus.CONFLICT if self.session.scalar(select(Order.id)) else self.place()
+
     def driver(self):
         self.session.connection(execution_options={"isolation_level": "AUTOCOMMIT"})
         return self.place()

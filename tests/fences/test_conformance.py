@@ -25,6 +25,7 @@ HANDLERS = {
     "stubborn": (201, [""]),  # writes again if its commit fails
     "by_hand": (201, [""]),  # BEGIN, ROLLBACK and COMMIT as SQL
     "script": (201, [""]),  # several statements at once, or one that commits by the way
+    "hushed": (201, [""]),  # the same, and ignores an error
     "driver": (201, [""]),  # goes round the framework
     "conflict": (409, []),  # catches an integrity error
     "swallowed": (409, []),  # and commits its failed transaction
@@ -204,6 +205,22 @@ def test_no_work_is_done_after_a_deadlock_has_ended_the_transaction(shop):
         db.execute("SELECT * FROM customers WHERE name = 'ann' FOR UPDATE")
         rival.rollback()
         assert (wire.answer().status, shop.items(), shop.settle("a").json["acted"]) == (500, [], False)
+
+
+def test_a_procedure_cannot_commit_half_of_the_work(shop):
+    if "mariadb" not in shop.kind:
+        pytest.skip("PostgreSQL lets no procedure commit inside a transaction")
+    assert (shop.order("a", "how=procedure").status, shop.items(), shop.settle("a").json["acted"]) == (500, [], False)
+
+
+def test_a_handler_sees_what_others_have_committed_since_its_first_read(shop):
+    if "mariadb" not in shop.kind:
+        pytest.skip("by default, PostgreSQL takes a snapshot for each statement")
+    with shop.begin("a", "how=recheck&stall=between") as wire:
+        wait_for(shop.stalled)
+        shop.order("rival")
+        shop.stall.unlink()
+        assert (wire.answer().status, shop.items()) == (409, ["rival"])
 
 
 def test_a_job_is_sent_only_after_the_commit(shop):

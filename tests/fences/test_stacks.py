@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import sqlalchemy
 
-from tests.harness.processes import ROOT, program
+from tests.harness.processes import ROOT, program, wait_for
 
 
 def test_in_express_a_setting_outlasts_a_change_of_the_isolation_level(open_shop):
@@ -33,6 +33,42 @@ def test_in_go_a_statement_without_the_requests_context_fails_even_with_no_key(o
     shop = open_shop("go")
     assert [shop.order(attempt, "how=no_context", "a").status for attempt in (None, "b")] == [500, 500]
     assert shop.items() == [] and "the fence needs the request's context" in shop.app.output()
+
+
+def test_in_go_a_full_pool_leaves_a_connection_for_a_handlers_second(open_shop, stack):
+    shop = open_shop("go")
+    wires = [stack.enter_context(shop.begin(f"a{number}", "how=ping&stall=inside")) for number in range(40)]
+    wait_for(lambda: shop.stalled() >= 31 and shop.order(None, item="b").status == 201)
+    shop.stall.unlink()
+    assert {wire.answer().status for wire in wires} == {201}
+
+
+def test_in_go_a_request_that_hangs_is_rolled_back(open_shop):
+    shop = open_shop("go", ("= time.Minute", "= time.Second"))
+    with shop.begin("a", "stall=inside") as wire:
+        wait_for(shop.stalled)
+        assert shop.settle("a").json["acted"] is False
+        shop.stall.unlink()
+        assert (wire.answer().status, shop.items()) == (500, [])
+
+
+def test_in_go_an_error_may_leave_its_rollback_to_a_cancelled_context(open_shop):
+    shop = open_shop("go")
+    assert {shop.order(f"a{number}", "how=left_to_cancel").status for number in range(20)} == {422}
+    assert shop.items() == []
+
+
+def test_in_laravel_a_unique_job_is_refused_until_it_waits_for_the_commit(open_shop):
+    shop = open_shop("laravel")
+    assert (shop.order("a", "how=unique").status, shop.jobs()) == (500, []) and "afterCommit" in shop.app.output()
+    assert [shop.order(item, "how=unique_later").status for item in "bc"] == [201, 201] and shop.jobs() == ["b"]
+
+
+def test_in_laravel_a_rolled_back_attempt_leaves_no_session_and_no_work_for_after_the_response(open_shop):
+    shop = open_shop("laravel")
+    assert [shop.order(item, "how=checkout").status for item in ("fails", "a", "b")] == [500, 201, 409]
+    assert [shop.order(f"{item}2", "how=after_response", item).status for item in ("fails", "c")] == [500, 201]
+    assert wait_for(shop.jobs) == ["c"]
 
 
 JOBS = {

@@ -29,6 +29,17 @@ WRONG = {
         suite.test_each_handler_does_the_same_with_a_key_as_without_or_fails_loudly,
         "django", [("if ENDS.search(text):", "if False:")],
     ),
+    "lets a handler ignore its refusal": (
+        suite.test_each_handler_does_the_same_with_a_key_as_without_or_fails_loudly,
+        "django", [("elif nested.refusal:", "elif False:")],
+    ),
+    "lets a procedure commit": (
+        suite.test_a_procedure_cannot_commit_half_of_the_work, "go-mariadb", [("CALL|", "")],
+    ),
+    "reads an old snapshot": (
+        suite.test_a_handler_sees_what_others_have_committed_since_its_first_read,
+        "laravel-mariadb", [("$this->avoidAnOldSnapshot($pdo);", "")],
+    ),
     "always echoes": (
         suite.test_a_success_whose_work_has_all_gone_round_the_fence_marks_the_route,
         "django", [("if nested.used or", "if True or")],
@@ -53,7 +64,7 @@ WRONG = {
     "cleans up too soon": (
         suite.test_the_clean_up_keeps_what_may_still_be_asked_about, "django", [("'60 days'", "'30 days'")],
     ),
-    "lets Laravel reconnect": (partial(LOST, how="early"), "laravel", [("DB::extend(", "// (")]),
+    "lets Laravel reconnect": (partial(LOST, how="early"), "laravel", [("$wanted == $name", "false")]),
     "lets an action reconnect": (
         partial(LOST, how="reconnect"),
         "rails", [("raise(KEEP_THE_CONNECTION)", "super"), ("transaction_status == PG::PQTRANS_IDLE", "false")],

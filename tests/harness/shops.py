@@ -26,7 +26,9 @@ MARIADB_TABLES = """
     CREATE TABLE customers (name varchar(20) PRIMARY KEY);
     INSERT INTO customers VALUES ('ann');
     CREATE FUNCTION place(what text) RETURNS int
-        BEGIN INSERT INTO orders (item) VALUES (what); RETURN last_insert_id(); END
+        BEGIN INSERT INTO orders (item) VALUES (what); RETURN last_insert_id(); END;
+    CREATE PROCEDURE commit_an_order()
+        BEGIN START TRANSACTION; INSERT INTO orders (item) VALUES ('first'); COMMIT; END
 """
 _IN_TRANSACTION_ON_MARIADB = """
     SELECT id FROM information_schema.processlist JOIN information_schema.innodb_trx ON id = trx_mysql_thread_id
@@ -54,19 +56,19 @@ def _gunicorn(app, folder, env):
 # To join the conformance suite, a stack needs an app and an entry here.
 STACKS = {
     "django": Stack("django/fence.py", _gunicorn, "tests.apps.django_orders:app",
-        lacks="aside swallowed", loud="strict by_hand script"),
+        lacks="aside swallowed", loud="strict by_hand script hushed"),
     "express": Stack("express/fence.mjs", Node, "tests/apps/express_orders.mjs",
-        lacks="swallowed durable", loud="aside script driver"),
+        lacks="swallowed durable", loud="aside script hushed driver"),
     "fastapi": Stack("sqlalchemy/fence.py", Uvicorn, "tests.apps.fastapi_orders:app",
-        lacks="by_hand durable", loud="strict aside script driver", on_mariadb=True),
+        lacks="by_hand durable", loud="strict aside script hushed driver", on_mariadb=True),
     "flask": Stack("sqlalchemy/fence.py", _gunicorn, "tests.apps.flask_orders:app",
-        lacks="by_hand durable", loud="strict aside script driver"),
+        lacks="by_hand durable", loud="strict aside script hushed driver"),
     "go": Stack("go/fence.go", Go, "tests/apps/go_orders.go",
-        lacks="durable driver", loud="strict aside by_hand script", on_mariadb=True),
+        lacks="durable driver", loud="strict aside by_hand script hushed", on_mariadb=True),
     "laravel": Stack("laravel/fence.php", PhpFpm, "tests/apps/laravel_orders.php",
-        lacks="aside durable", loud="strict by_hand script driver", on_mariadb=True),
+        lacks="aside durable", loud="strict by_hand script hushed driver", on_mariadb=True),
     "rails": Stack("rails/fence.rb", Puma, "tests/apps/rails_orders.ru",
-        lacks="aside swallowed durable", loud="strict by_hand script driver"),
+        lacks="aside swallowed durable", loud="strict by_hand script hushed driver"),
 }  # fmt: skip
 KINDS = [*STACKS, *(f"{name}-mariadb" for name, stack in STACKS.items() if stack.on_mariadb)]
 
