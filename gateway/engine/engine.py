@@ -67,73 +67,78 @@ class Engine:
         if keyed.facts.identity.generated:
             keyed.sink.reword = partial(without_retry, keyed.progress)
         try:
-            decision = NEW_KEY
-            if self.claimer.must_read_first(keyed):
-                await self.claimer.read_first(keyed)
-                decision = keyed.decide()
-            while True:
-                keyed.trace.decision = decision.reason
-                match decision.step:
-                    case Step.RUN:
-                        if lease := await self.claimer.claim(keyed, decision):
-                            if attempt:
-                                attempt.close()
-                            attempt = (new_attempt or self._new_attempt)(keyed, lease, self.leases)
-                            async with attempt:
-                                await attempt.send()
-                                if attempt.echo_missing:
-                                    await self._marks.set(keyed.facts.meta, NO_ECHO)
-                            if await self._answer_if_clear(keyed, attempt):
-                                return False
-                    case Step.REPLAY:
-                        assert decision.record
-                        await self._replays.send(keyed, decision.record)
-                        if keyed.facts.identity.generated:
-                            await self.claimer.delete_generated(decision.record)
-                        return False
-                    case Step.LOAD:
-                        assert decision.record
-                        await self._replays.load(keyed, decision.record)
-                    case Step.READ_NOTE:
-                        await self._read_note(keyed, decision)
-                    case Step.PASS:
-                        if not await self.notes.write(
-                            keyed.namespace, decision.note, Note.OVERLAPPED, keyed.facts.rules.note_ttl
-                        ):
-                            raise StoreUnavailable("a note was not written in time")
-                        return True
-                    case Step.WAIT:
-                        assert decision.record
-                        if (found := await self.duplicates.wait(keyed, decision.record)) is not None:
-                            self.claimer.adopt(keyed, found)
-                    case Step.HOLD:
-                        if not await self._hold(keyed):
+            try:
+                decision = NEW_KEY
+                if self.claimer.must_read_first(keyed):
+                    await self.claimer.read_first(keyed)
+                    decision = keyed.decide()
+                while True:
+                    keyed.trace.decision = decision.reason
+                    match decision.step:
+                        case Step.RUN:
+                            if lease := await self.claimer.claim(keyed, decision):
+                                if attempt:
+                                    attempt.close()
+                                attempt = (new_attempt or self._new_attempt)(keyed, lease, self.leases)
+                                async with attempt:
+                                    await attempt.send()
+                                    if attempt.echo_missing:
+                                        await self._marks.set(keyed.facts.meta, NO_ECHO)
+                                if await self._answer_if_clear(keyed, attempt):
+                                    return False
+                        case Step.REPLAY:
+                            assert decision.record
+                            await self._replays.send(keyed, decision.record)
+                            if keyed.facts.identity.generated:
+                                await self.claimer.delete_generated(decision.record)
                             return False
-                    case Step.SETTLE:
-                        await self._settler.ask(keyed, decision.record, attempt)
-                        await self.claimer.read(keyed)
-                    case Step.READ_OLDER:
-                        keyed.facts.older = await keyed.older_facts(keyed.facts, None)
-                        await self.claimer.read(keyed)
-                    case Step.OWN_ANSWER:
-                        assert attempt
-                        await attempt.answer(released=keyed.progress.last_attempt is LastAttempt.NOT_ACTED_WITH_ERROR)
-                        return False
-                    case Step.STOP:
-                        return False
-                    case Step.GIVE_UP | Step.REFUSE:
-                        raise _refusal(keyed, decision)
-                decision = keyed.decide()
-        except StoreUnavailable as error:
-            if keyed.progress.last_attempt is not LastAttempt.NONE_SENT:
-                raise messages.pending() from None  # it may be neither forwarded nor called unsent
-            if not keyed.has_seen_a_record and not isinstance(error, Unreadable):
-                raise NoStore from None
-            raise
-        except asyncio.CancelledError:  # the drain has run out
+                        case Step.LOAD:
+                            assert decision.record
+                            await self._replays.load(keyed, decision.record)
+                        case Step.READ_NOTE:
+                            await self._read_note(keyed, decision)
+                        case Step.PASS:
+                            if not await self.notes.write(
+                                keyed.namespace, decision.note, Note.OVERLAPPED, keyed.facts.rules.note_ttl
+                            ):
+                                raise StoreUnavailable("a note was not written in time")
+                            return True
+                        case Step.WAIT:
+                            assert decision.record
+                            if (found := await self.duplicates.wait(keyed, decision.record)) is not None:
+                                self.claimer.adopt(keyed, found)
+                        case Step.HOLD:
+                            if not await self._hold(keyed):
+                                return False
+                        case Step.SETTLE:
+                            await self._settler.ask(keyed, decision.record, attempt)
+                            await self.claimer.read(keyed)
+                        case Step.READ_OLDER:
+                            keyed.facts.older = await keyed.older_facts(keyed.facts, None)
+                            await self.claimer.read(keyed)
+                        case Step.OWN_ANSWER:
+                            assert attempt
+                            await attempt.answer(
+                                released=keyed.progress.last_attempt is LastAttempt.NOT_ACTED_WITH_ERROR
+                            )
+                            return False
+                        case Step.STOP:
+                            return False
+                        case Step.GIVE_UP | Step.REFUSE:
+                            raise _refusal(keyed, decision)
+                    decision = keyed.decide()
+            except StoreUnavailable as error:
+                if keyed.progress.last_attempt is not LastAttempt.NONE_SENT:
+                    raise messages.pending() from None  # it may be neither forwarded nor called unsent
+                if not keyed.has_seen_a_record and not isinstance(error, Unreadable):
+                    raise NoStore from None
+                raise
+            except asyncio.CancelledError:
+                pass
+            # The drain has run out.
             if attempt:
                 await attempt.answer_at_once()
-            raise
+            raise asyncio.CancelledError
         finally:
             if attempt:
                 attempt.close()

@@ -103,10 +103,11 @@ class Leases:
         while not lease.holds():
             try:
                 await self.regain(lease)
+                continue
             except StoreUnavailable:
                 if monotonic() > give_up:
                     raise
-                await asyncio.sleep(self.duration / 8)
+            await asyncio.sleep(self.duration / 8)
 
     async def _renew(self, lease: Lease) -> bool:
         asked_at = monotonic()
@@ -205,9 +206,10 @@ class Leases:
             except Unreadable:
                 raise
             except (StoreUnavailable, OSError) as error:
-                if give_up < monotonic() and lease.holds():  # the store takes renewals, but never this
-                    return await self._complete(lease, StoredResponse(status, b"", None, receiver))
-                raise StoreUnavailable(str(error)) from None
+                if monotonic() <= give_up or not lease.holds():
+                    raise StoreUnavailable(str(error)) from None
+            # The store takes renewals, but never this body.
+            return await self._complete(lease, StoredResponse(status, b"", None, receiver))
 
         return write_large
 

@@ -56,6 +56,8 @@ class LossDetector:
             except Unreadable:
                 return
             except StoreUnavailable:
+                found = None
+            if found is None:
                 await asyncio.sleep(_RETRY_EVERY)
                 continue
             # With no lost connection, it is an operator who has released it.

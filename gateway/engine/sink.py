@@ -40,6 +40,7 @@ class ResponseSink:
         self.rules = rules
         self.reword: Callable[[Problem], Problem] | None = None
         self.call: Call | None = None
+        self.if_stopped: Problem | None = None  # for an unprotected request that has been sent
 
     def find_a_place(self, status: int, headers: Headers) -> bool:
         """False for a stream that has to keep its place among the requests, since there are too many."""

@@ -66,32 +66,61 @@ class Proxy:
         if self._traces_steps:
             trace.steps = []
         sink = ResponseSink(client, trace, request_id, places := self.places)
-        request = upload = None
         places.requests += 1
         try:
-            routes = self.routes
-            request = parse_request(client.head, routes.peer(*client.origin), request_id)
-            route = routes.match(request)
-            rules = route.rules
-            if request.id is not request_id:
-                sink.request_id = trace.request_id = request.id
-            sink.rules, trace.path, trace.route = rules, request.path, rules.route
-            if b"traceparent" in request.fields:
-                trace.traceparent = request.fields[b"traceparent"][0]
-            if request.lost_forwarding and not routes.trusted_proxies:
-                trace.untrusted_proxy = request.peer.address
-            if self._traces_steps or rules.mode == "observe" or trace.untrusted_proxy:
-                trace.request, trace.rules = request, rules
-            if rules.keep_delivered is not None:
-                client.take_half_closing_for_leaving()
-            # A call is read first, since it can only be refused under its id.
-            full = places.requests > places.max_requests and not self._budget.free_a_place()
-            if full and not (rules.identity.protocol and request.method in rules.methods and rules.mode == "enforce"):
-                raise messages.overloaded("has too many requests in flight")
-            if rules.prefix or rules.reserved:
-                refuse_target(request, rules)
+            refusal, stopped = None, False
+            try:
+                await self._route(client, sink, trace)
+            except Problem as problem:
+                refusal, sink.rules = problem.detached(), sink.rules or self.routes.rules[-1]
+            except StoreUnavailable as error:
+                error.__traceback__ = None  # its frames hold the request's body
+                refusal = messages.store_unavailable()
+            except ClientLeft:
+                refusal = client.failure
+            except asyncio.CancelledError:  # whatever sends a request also answers for it, so any other was not sent
+                refusal, stopped = sink.if_stopped or (None if sink.started else messages.stopping()), True
+            except Exception:
+                logger.exception("A request failed inside the gateway")
+                refusal = Problem("internal_error", "The gateway failed. Give the operator this request id.")
+            if refusal:
+                await sink.refuse(refusal)
+            if stopped:
+                raise asyncio.CancelledError
+        finally:
+            if sink.is_stream:
+                places.streams -= 1
+            else:
+                places.requests -= 1
+            trace.finish()
 
-            upload = Upload(request, client, self._budget)
+    async def _route(self, client: Client, sink: ResponseSink, trace: Trace) -> None:
+        """Protects the request, or passes it through. Raises Problem for the gateway's own answers."""
+        request_id, places = sink.request_id, self.places
+        routes = self.routes
+        request = parse_request(client.head, routes.peer(*client.origin), request_id)
+        route = routes.match(request)
+        rules = route.rules
+        if request.id is not request_id:
+            sink.request_id = trace.request_id = request.id
+        sink.rules, trace.path, trace.route = rules, request.path, rules.route
+        if b"traceparent" in request.fields:
+            trace.traceparent = request.fields[b"traceparent"][0]
+        if request.lost_forwarding and not routes.trusted_proxies:
+            trace.untrusted_proxy = request.peer.address
+        if self._traces_steps or rules.mode == "observe" or trace.untrusted_proxy:
+            trace.request, trace.rules = request, rules
+        if rules.keep_delivered is not None:
+            client.take_half_closing_for_leaving()
+        # A call is read first, since it can only be refused under its id.
+        full = places.requests > places.max_requests and not self._budget.free_a_place()
+        if full and not (rules.identity.protocol and request.method in rules.methods and rules.mode == "enforce"):
+            raise messages.overloaded("has too many requests in flight")
+        if rules.prefix or rules.reserved:
+            refuse_target(request, rules)
+
+        upload = Upload(request, client, self._budget)
+        try:
             if route.respelt:
                 exact = IncomingRequest(request, routes.match_exactly(request), upload, self._body_worker, sink, trace)
                 if await exact.has_an_older_record(self._engine):
@@ -129,31 +158,12 @@ class Proxy:
                 trace.reason, trace.diagnosis = NO_KEY, about_no_key(NO_KEY, request, rules)
             await Forwarding(request, route, upload=upload, sink=sink, trace=trace).run(self._engine.outage_queue)
         except Problem as problem:
-            sink.rules = sink.rules or self.routes.rules[-1]
             if problem.diagnosis:
                 trace.diagnosis, trace.request, trace.rules = problem.diagnosis, request, sink.rules
-            await sink.refuse(problem.detached())
-        except StoreUnavailable as error:
-            error.__traceback__ = None  # its frames hold the request's body
-            await sink.refuse(messages.store_unavailable())
-        except ClientLeft:
-            if client.failure:
-                await sink.refuse(client.failure)
-        except asyncio.CancelledError:
-            if not sink.started:  # whatever sends a request also answers for it, so this one was not sent
-                await sink.refuse(messages.stopping())
             raise
-        except Exception:
-            logger.exception("A request failed inside the gateway")
-            await sink.refuse(Problem("internal_error", "The gateway failed. Give the operator this request id."))
         finally:
-            if sink.is_stream:
-                places.streams -= 1
-            else:
-                places.requests -= 1
-            if upload and upload.on_disk:
+            if upload.on_disk:
                 upload.close()
-            trace.finish()
 
     async def refuse(self, problem: Problem, client: Client) -> None:
         """Answers, counts and logs a request that our server could not read."""

@@ -58,13 +58,15 @@ class Observation:
         rehearsal = asyncio.create_task(self._rehearse(step))
         self.forwarding.exchange.keep_up_to = MAX_JUDGED
         try:
+            failure = None
             try:
                 await self.forwarding.run(self._engine.outage_queue, observed=True)
             except ClientLeft:
                 pass
             except Problem as problem:
-                self.failed = True
-                await self._incoming.sink.refuse(problem.detached())
+                self.failed, failure = True, problem.detached()
+            if failure:
+                await self._incoming.sink.refuse(failure)
             self.answered_at = monotonic()
             self.answered.set()
             self.report(*await rehearsal)

@@ -97,7 +97,7 @@ class Forwarding:
         except CancelledError:  # the drain has run out
             self.exchange.abort()
             if exchange.delivery is not Delivery.NOT_SENT:
-                await sink.refuse(messages.unprotected("outcome_unknown", self._request.method))
+                sink.if_stopped = messages.unprotected("outcome_unknown", self._request.method)
             raise
         finally:
             sink.client.on_leave = None

@@ -79,7 +79,7 @@ def test_on_the_page(losing, browser):
     console["release"].click()
     lose()
     console["go"].click()
-    console.says("outcome", "1 key in doubt", "may or may not have been released")
+    console.says("outcome", "The store did not confirm the change, and the key is now released")
     assert console.texts("#outcome code") == ["k"] and "not changed" not in console.text("outcome")
     assert was_written(gateway) and audited(gateway)
 

@@ -28,9 +28,9 @@ def environment(extra=None):
 
 
 def checkout(commit, folder):
-    """Unpacks the package as it was at `commit`, or as it is, and gives the environment in which ONCEGATE runs it."""
+    """Unpacks the source as it was at `commit`, or as it is, and gives the environment in which ONCEGATE runs it."""
     if commit is None:
-        return {"PYTHONPATH": str(shutil.copytree(_BUILD / "gateway", folder / "copy/gateway").parent)}
+        return {"PYTHONPATH": str(shutil.copytree(ROOT / "gateway", folder / "copy/gateway").parent)}
     archive = subprocess.run(["git", "archive", commit, "gateway"], cwd=ROOT, capture_output=True, check=True).stdout
     (folder := folder / commit).mkdir(exist_ok=True)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)

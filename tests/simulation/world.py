@@ -185,7 +185,7 @@ class Gateway:
         except (NoStore, StoreUnavailable):
             await sink.refuse(messages.store_unavailable())
         except asyncio.CancelledError:
-            await sink.refuse(messages.stopping())
+            await sink.refuse(sink.if_stopped or messages.stopping())
             raise
 
 

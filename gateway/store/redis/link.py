@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from typing import Any, cast
 
-from mypy_extensions import mypyc_attr
 from redis.asyncio.connection import Connection, SSLConnection
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
@@ -19,7 +18,6 @@ _CONNECT_TIMEOUTS = 3
 _UNCONFIRMED = "too few replicas confirmed the write"
 
 
-@mypyc_attr(native_class=False)
 class _TlsConnection(SSLConnection):
     def __init__(self, ssl_server_name: str | None = None, **options: Any) -> None:
         super().__init__(**options)

@@ -139,12 +139,12 @@ class RedisStore(Store):
                     primary.reconnect()
                 refusal.maybe_applied = code not in _NOT_APPLIED
                 # An ASK is not followed to its target: half of a key's records may have moved.
-                if code in _REDIRECTS and moves < 2:
-                    moves += 1
-                    await topology.refresh()
-                    if topology.primaries[key[0]] is not primary:
-                        continue
-                raise
+                if code not in _REDIRECTS or moves == 2:
+                    raise
+                redirect, moves = refusal, moves + 1
+            await topology.refresh()
+            if topology.primaries[key[0]] is primary:
+                raise redirect
 
     async def read(self, ref: Ref, searches: tuple[Search, ...]) -> list[Record]:
         return records_in(ref, await self._eval(scripts.CLAIM, ref, _packed(searches)))
