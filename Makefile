@@ -18,7 +18,7 @@ GO_AND_LARAVEL := go:golang-go /usr/share/gocode/src/github.com/lib/pq:golang-gi
 BENCH_PROGRAMS := $(REDIS) $(POSTGRES) nginx:nginx-light wrk taskset:util-linux \
 	/usr/lib/nginx/modules/ngx_http_echo_module.so:libnginx-mod-http-echo
 
-.PHONY: run wheel test test-all test-slow lint format docs simulate chaos backlog ride-out endurance bench bench-features bench-fleet bench-stores tools pins
+.PHONY: run wheel test test-all test-slow test-long lint format docs simulate chaos backlog ride-out endurance bench bench-features bench-fleet bench-stores tools pins
 
 run: .venv/.run  ## The demo, or with UPSTREAM=http://... your own API
 	$(BIN)/oncegate $(if $(UPSTREAM),run --upstream '$(UPSTREAM)',demo) $(ARGS)
@@ -37,8 +37,11 @@ test: .venv/.dev $(BUILD)  ## The quick tests, which need only Redis
 	@scripts/need redis-server
 	$(PYTEST) -m quick $(ARGS)
 
-test-slow: .venv/.dev $(BUILD) tools  ## All the others
-	$(PYTEST) -m 'not quick' $(ARGS)
+test-slow: .venv/.dev $(BUILD) tools  ## The others that CI runs
+	$(PYTEST) -m 'not quick and not long' $(ARGS)
+
+test-long: .venv/.dev $(BUILD) tools
+	$(PYTEST) -m long $(ARGS)
 
 test-all: .venv/.dev $(BUILD) tools
 	$(PYTEST) $(ARGS)

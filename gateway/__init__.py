@@ -1,3 +1,3 @@
 """Oncegate: a reverse proxy that makes an existing HTTP API safe to retry."""
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"

@@ -24,6 +24,14 @@ QUICK = (
     "e2e/test_rules", "e2e/test_sameness", "e2e/test_tool_calls",
 )  # fmt: skip
 NOT_QUICK = ("unit/test_deploy", "test_it_finds", "postgres", "pgbouncer", "sentinel", "cluster")
+# `make test-long` runs these, and .ci/run doesn't. They check the checkers, or depend on the machine's speed, or repeat
+# on further stores and builds what another test shows.
+LONG = (
+    "test_each_fault_is_named", "test_a_silent_worker_and_a_gateway", "test_ten_thousand_routes",
+    "test_all_three_at_once", "test_it_catches", "test_a_primary_that_is_cut_off", "fences/test_wrong",
+    "test_killed_with_200", "test_conditions.py::test_the_store[quiet", "test_a_fence[quiet", "restarts[quiet",
+    "can_be_given_back[postgres", "can_be_given_back[redis", "and_a_restart[json", "with_no_checkout[git",
+)  # fmt: skip
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +39,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(QUICK) and not any(word in item.nodeid for word in NOT_QUICK):
             item.add_marker("quick")
+        elif any(word in item.nodeid for word in LONG):
+            item.add_marker("long")
 
 
 @pytest.fixture

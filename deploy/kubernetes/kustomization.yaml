@@ -15,4 +15,4 @@ configMapGenerator:
 images:
   - name: oncegate
     newName: registry.example.com/oncegate  # where you pushed the Dockerfile's image
-    newTag: 0.3.0
+    newTag: 0.4.0

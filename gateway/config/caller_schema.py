@@ -44,7 +44,11 @@ class Jwt(Section):
         "The claim that names the caller, or a list of claims that do so together. Each is a name or a `/pointer`.",
     )
     issuer: Text | None = setting(None, "If set, `iss` must equal it.")
-    audience: Text | None = setting(None, "If set, `aud` must hold it. If not, a retry's `aud` must be the first's.")
+    audience: Text | None = setting(
+        None,
+        "The audience that a token's `aud` must name. "
+        "Without this, a retry's token must have the same `aud` as the first request's.",
+    )
     from_: FieldText = Field(
         default="header:Authorization", alias="from", description="The `header:Name` or `cookie:name` with the token."
     )
@@ -79,7 +83,9 @@ class Auth(Section):
 
 
 class CallerSettings(Section):
-    ignore: Fields | None = setting(None, "The default rule, with these headers and cookies as harmless too.")
+    ignore: Fields | None = setting(
+        None, "Headers and cookies that may differ in a retry. All else is compared as by default."
+    )
     fields: Fields | None = setting(None, "The headers and cookies that name the caller.")
     jwt: Jwt | None = setting(None, "The caller is named in a token, which the gateway verifies.")
     auth: Auth | None = setting(None, "The gateway asks the API who the caller is.")

@@ -49,7 +49,7 @@ Choice = Annotated[str, checked(lambda text: _is_generated(text) or parse_source
 class FirstOf(Section):
     first_of: Annotated[list[Annotated[Choice | Sources, BY_SHAPE]], NOT_EMPTY] = Field(
         description="Keys to try in turn. The first that the request holds in full is used. "
-        "A last `generated` [gives one to the rest](riding-out.md#clients-that-send-no-key)."
+        "If the last is `generated`, [any other request gets a new key](riding-out.md#clients-that-send-no-key)."
     )
 
     @property
@@ -144,29 +144,38 @@ class RuleSettings(Section):
     )
     key: Key = setting(
         "header:Idempotency-Key",
-        "`header:Name`, `json:/pointer`, `form:name`, `query:name`, `path:name`, `content`, a list (joined) "
-        "or `first_of`.",
+        "Where the key is: `header:Name`, `json:/pointer`, `form:name`, `query:name`, `path:name` or `content`. "
+        "A list of these makes one key of all their values, and `first_of` tries them in turn.",
     )
     protocol: Annotated[str, one_of("http", "json-rpc", "mcp")] = setting(
         "http",
         "Under [`json-rpc`](agents.md#json-rpc), a call's `id` may change between attempts. `preset: mcp` sets `mcp`.",
     )
     key_scope: Annotated[str, one_of("api", "endpoint")] = setting(
-        "api", "`endpoint` lets a caller use a header's key once on each method, host and path."
+        "api",
+        "Under `api`, a caller may use a header's key for only one request. "
+        "Under `endpoint`, they may use it once on each method, host and path.",
     )
     max_key_length: Annotated[int, whole(1, 1024)] = setting(MAX_LENGTH, "A longer key gets `key_invalid`.")
     require_key: Flag = setting(False, "Refuse a request with no key, instead of passing it through.")
     caller: Caller = setting(
         "credentials",
-        "Who gets a replay: `credentials`, `none`, `header:Name`, `cookie:name`, a list of those two, or as below.",
+        "Who gets a replay. Under `credentials`, it is [a request with the same headers and cookies](callers.md). "
+        "It can also be `none`, `header:Name`, `cookie:name`, a list of headers and cookies, or a form from below.",
     )
-    fingerprint: Fingerprint = setting("request", "What a duplicate must repeat: `request`, `none`, or as below.")
+    fingerprint: Fingerprint = setting(
+        "request",
+        "What a duplicate must repeat. `request` is [the whole request](requests.md#which-requests-are-the-same). "
+        "Under `none`, its query and body may differ. The `fingerprint.` settings below adjust `request`.",
+    )
     ttl: Duration = setting("24h", "How long a response is kept, from completion. After it, the key runs again.")
-    unknown_ttl: Duration = setting("30d", "How long an unknown key is held.")
-    content_ttl: Duration | None = setting(None, "Takes the place of those two for a key that is made from `content`.")
+    unknown_ttl: Duration = setting("30d", "How long an unknown key is kept.")
+    content_ttl: Duration | None = setting(
+        None, "Takes the place of `ttl` and `unknown_ttl` for a key that is made from `content`."
+    )
     keep_delivered: Annotated[float, duration("0s")] | None = setting(
         None,
-        "Under a key from `content`, how long an equal request still counts as a retry once the result was "
+        "For a key made from `content`: how long an equal request still counts as a retry after the result was "
         "[delivered](agents.md#keys-made-from-content). By default, as long as the key is kept.",
     )
     retry_count: Annotated[str, checked(_header)] | None = setting(
@@ -177,7 +186,9 @@ class RuleSettings(Section):
         "response", "`status` stores and replays no headers and no body."
     )
     wait: Annotated[float, duration("0s")] = setting(
-        "10s", "How long a duplicate waits for the first request. `0s` answers 409 at once."
+        "10s",
+        "How long a duplicate waits for the first request, and any request for its key to be settled. "
+        "With `0s`, a duplicate gets 409 at once.",
     )
     timeout: Duration = setting("60s", "Answer 504 if no response has begun by then. A keyed request runs on.")
     give_up_after: Duration = setting(
@@ -202,8 +213,9 @@ class RuleSettings(Section):
     )
     empty_body: Annotated[str, one_of("hide_key", "chunked", "as_sent")] = setting(
         "hide_key",
-        "How a keyed request [with no body](proxies.md#requests-with-no-body) is sent. Or `chunked`, or `as_sent`. "
-        "Unless you state it, it is `chunked` where a proxy has shown that it needs that.",
+        "How a keyed request [with no body](proxies.md#requests-with-no-body) is sent: "
+        "`hide_key`, `chunked` or `as_sent`. "
+        "If you don't set it, the gateway changes to `chunked` when it sees a proxy that needs that.",
     )
     settle: Settle = setting("off", "A `fence` or a `lookup`, by which unknown keys [settle themselves](settling.md).")
     labels: Labels = setting({}, "Up to 8 values to keep with a key, as in `{reference: json:/reference}`.")

@@ -50,7 +50,9 @@ class Limits(Section):
     header_timeout: Duration = setting("10s", "The time that a client has for a request's headers.")
     body_timeout: Duration = setting("60s", "How long a client may stall, sending a body or reading one.")
     min_body_rate: Annotated[int, size("0B", "1GiB")] = setting(
-        "100B", "The bytes a second that a body must keep up. It may fall `body_timeout` behind. `0B` turns this off."
+        "100B",
+        "The bytes a second at which a body must arrive, on average. A client that is behind by more than "
+        "`body_timeout` is cut off. `0B` turns this off.",
     )
     max_upload_disk: Annotated[int, size("1MiB", "1000GiB")] = setting(
         "4GiB", "What a worker's keyed bodies may take of `TMPDIR`. They never take over half of its free space."
@@ -60,7 +62,7 @@ class Limits(Section):
     )
     max_header_size: Annotated[int, size("1KiB", "1MiB")] = setting("64KiB", "The request line and headers together.")
     max_in_flight: Annotated[int, whole(1, 1_000_000)] = setting(
-        10000, "Requests in one worker, apart from open streams. Past it, `overloaded`."
+        10000, "How many requests a worker takes at once, apart from open streams. Further ones get `overloaded`."
     )
     max_streams: Annotated[int, whole(1, 1_000_000)] = setting(
         10000, "Open event streams and WebSockets in one worker. Past it, a GET that opens one gets `overloaded`."
@@ -89,13 +91,13 @@ class StoreSettings(Section):
     )
     new_namespace: Flag = setting(False, "Begin an empty namespace, though the store has keys in `oncegate`.")
     lease: Annotated[float, duration("100ms", "1h")] = setting(
-        "10s", "A dead gateway's keys are unknown within one and a half of these."
+        "10s", "How long a running key's lease lasts. A dead gateway's keys become unknown within 1.5 times this."
     )
     timeout: Annotated[float, duration("10ms", "1m")] = setting("2s", "The longest wait for one store operation.")
     allow_volatile: Flag = setting(False, "Accept a store that can lose keys in a restart or a power cut.")
     allow_eviction: Flag = setting(False, "Accept a Redis that evicts keys when it is full.")
     min_replicas: Annotated[int | str, whole(0, 100, "auto")] = setting(
-        "auto", "Redis replicas that must confirm a write. `auto` is every one that could be promoted."
+        "auto", "Redis replicas that must confirm a write. `auto` [depends on the URL](stores.md#replicas)."
     )
     encryption_keys: Annotated[list[EncryptionKey], listed(str)] = setting(
         [], "32 bytes each, in base64. The first encrypts responses; all decrypt."

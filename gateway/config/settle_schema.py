@@ -62,16 +62,20 @@ class SettleSettings(Section):
         None, "Where the look-up's answer has the response to give. By default, all of it."
     )
     match: Match | None = setting(
-        None, "Where the result repeats the request's values, or `none`. By default, under each query parameter's name."
+        None,
+        "Which fields of the result must have the request's values, or `none`. "
+        "By default, those named as the look-up's query parameters.",
     )
     status: Annotated[int, whole(200, 599)] = setting(200, "The status to give with it.")
     release_after: Duration | None = setting(
-        None, "You vouch that no request acts later than this, so a key that is still absent then is released."
+        None,
+        "Release a key that has been unknown this long, if the look-up still finds nothing. "
+        "Set it only if your API never takes longer to act.",
     )
     attempts: Annotated[int, whole(1, 10)] = setting(
         2,
-        "How often in all a key is sent while its client waits, if each attempt is proven not to have acted. "
-        "After that, each retry is sent once.",
+        "How many times a request is [sent in all](riding-out.md#requests-that-were-in-flight), "
+        "if each attempt is lost and proves not to have acted.",
     )
 
     @model_validator(mode="after")

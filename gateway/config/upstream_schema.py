@@ -81,7 +81,9 @@ class UpstreamSettings(Section):
         description="The API: `http://`, `https://` or `unix:///path`, or a list of its instances. "
         "A path in the URL is put before each request's. `upstream: URL` is short for this."
     )
-    health: HealthCheck | None = setting(None, "Without it, an instance is avoided only while it refuses connections.")
+    health: HealthCheck | None = setting(
+        None, "A health check. Without one, an instance is avoided only while it refuses connections."
+    )
     ca_file: File | None = setting(None, "Trust these PEM certificates instead of the system's.")
     cert_file: File | None = setting(None, "A client certificate to show the upstream.")
     key_file: File | None = setting(None, "Its private key, unless `cert_file` holds it.")

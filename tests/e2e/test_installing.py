@@ -10,26 +10,33 @@ from pathlib import Path
 import pytest
 
 from tests.harness.gateway import oncegate
+from tests.harness.mcp import McpClient, McpServer
 from tests.harness.network import isolated
-from tests.harness.processes import ROOT, Process, accepts, wait_for
+from tests.harness.processes import ROOT, Process, accepts, free_port, wait_for
 from tests.harness.redis import Redis
 
 BLOCKS = re.findall(r"```(sh|text)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The environment after the tutorial's first command, which builds the wheel and installs it."""
-    home = tmp_path_factory.mktemp("home")
+@pytest.fixture(scope="module", params=["clone", "wheel", "git"])
+def installed(request, tmp_path_factory):
+    """The environment after the tutorial's first command, or after the same with a wheel or a git URL."""
+    home, install = tmp_path_factory.mktemp("home"), BLOCKS[0][1]
+    if request.param == "wheel":
+        install = f"uv build --wheel --out-dir {home} && " + install.replace(" .", f" {home}/*.whl")
+    elif request.param == "git":
+        if not (ROOT / ".git").exists():
+            pytest.skip("this checkout has no history")
+        install = install.replace(" .", f" 'oncegate @ git+file://{ROOT}'")
     env = {name: value for name, value in os.environ.items() if not name.startswith(("ONCEGATE_", "PYTHON"))}
     env |= {"UV_TOOL_DIR": str(home / "tools"), "UV_TOOL_BIN_DIR": str(home / "bin"), "UV_PYTHON": sys.executable}
     env |= {"UV_CONSTRAINT": str(ROOT / "constraints.txt")}
     with_uv = env | {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
-    subprocess.run(["sh", "-ec", BLOCKS[0][1]], cwd=ROOT, env=with_uv, check=True, capture_output=True)
+    subprocess.run(["sh", "-ec", install], cwd=ROOT, env=with_uv, check=True, capture_output=True)
     return env | {"PATH": f"{home}/bin:/usr/bin:/bin"}
 
 
-def test_the_tutorial_and_every_example_work_with_no_checkout(installed, tmp_path, stack):
+def test_the_tutorial_works_with_no_checkout(installed, tmp_path, stack):
     steps = BLOCKS[1:]
     script = "".join(f"{text}echo; echo '=== step'\n" for kind, text in steps if kind == "sh")
     command = ["bash", "-ec", script + "wait"]
@@ -49,8 +56,11 @@ def test_the_tutorial_and_every_example_work_with_no_checkout(installed, tmp_pat
         else:  # … stands for what differs from run to run
             assert re.search(".*".join(map(re.escape, re.split(" ?… ?", " ".join(text.split())))), output), output
 
+
+@pytest.mark.parametrize("installed", ["wheel"], indirect=True)
+def test_every_example_is_installed(installed, tmp_path):
     def example(*name):
-        return subprocess.check_output(["oncegate", "example", *name], env=installed, cwd=folder, text=True)
+        return subprocess.check_output(["oncegate", "example", *name], env=installed, cwd=tmp_path, text=True)
 
     names = re.findall(r"^  (\S+)", example(), re.MULTILINE)
     originals = [*ROOT.glob("config/**/*.yaml"), *ROOT.glob("examples/*.sql"), *ROOT.glob("examples/*/fence.*")]
@@ -60,6 +70,25 @@ def test_the_tutorial_and_every_example_work_with_no_checkout(installed, tmp_pat
         *ROOT.glob("deploy/*/alerts.yml"),
     ]
     assert sorted(map(example, names)) == sorted(re.sub("^# yaml-lang.*\n", "", file.read_text()) for file in originals)
+
+
+def test_the_agents_guide_works_with_no_checkout(installed, start, stack, tmp_path):
+    guide = (ROOT / "docs/agents.md").read_text()
+    (tmp_path / "oncegate.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", guide)[1])
+    run, explain = re.findall(r"(?s)```sh\n(.*?)```", guide)
+    server, port = start(McpServer("python-2", tmp_path)), free_port()
+    ports = {"ONCEGATE_UPSTREAM": server.url, "ONCEGATE_LISTEN": str(port), "ONCEGATE_ADMIN_LISTEN": "0"}
+    start(Process(["sh", "-c", run], tmp_path / "log", installed | ports, tmp_path))
+    wait_for(lambda: accepts(port))
+    agent = stack.enter_context(
+        McpClient("python-2", f"http://127.0.0.1:{port}", tmp_path, headers={"Authorization": "ann"})
+    )
+    order = "create_order", {"item": "tea", "hold": True}
+    assert agent.begin(*order, timeout=0.5).result()["timed_out"]
+    server.release()
+    assert agent.begin(*order).result()["texts"][-1].endswith("tea") and server.journal().count("start tea") == 1
+    for command, word in (explain, "create_order"), ("oncegate demo agents", "order"):
+        assert word in subprocess.check_output(["sh", "-c", command], env=installed, cwd=tmp_path, text=True)
 
 
 def test_a_misspelt_example_is_answered_with_the_right_name():

@@ -121,7 +121,24 @@ REQUESTS_RELEASED = [
     ("/redirected?307", "redirected", {"Authorization": "ann"}, b"x"),
     ("/followed", "redirected", {"Authorization": "ann"}, b"x"),
 ]
-# Its frozen records, but for REQUESTS, are sealed with this.
+ROUTES_4 = [
+    *ROUTES_RELEASED,
+    {"path": "/tenant", "caller": {"jwt": {"secret": SECRET, "claim": ["sub", "aud"]}}},
+    {"path": "/own-content", "key": "content"},
+    {"path": "/gitlab", "preset": "gitlab"},
+]
+REQUESTS_4 = [
+    # /hosted is now another spelling of /Hosted, and a guest's cookie is replayed only under a random key.
+    *(one for one in REQUESTS_RELEASED if not one[0].startswith(("/hosted", "/guest"))),
+    ("/guest?cookie", UUID[:-1] + "2", {"Origin": "https://shop.example"}, {"amount": 5}),
+    ("/tenant", "tenant", {"Authorization": f"Bearer {TOKEN}", "X-Org": "7"}, b"x"),
+    ("/own-content", None, {"Authorization": "ann"}, {"prompt": "hi"}),
+    ("/gitlab", "gitlab", {}, b"x"),
+]
+# In a namespace of its own, format 4 also has a released key, a resolved one and a tool's result.
+LIVES = {"namespace": "lives", "new_namespace": True}
+TOOL_ROUTE = {"path": "/mcp", "preset": "mcp", "tools": ["pay"], "keep_delivered": None}
+# The frozen records, but for REQUESTS, are sealed with this.
 KEYS_3 = ["AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8="]
 
 
@@ -129,9 +146,18 @@ def send(gateway, requests):
     return [gateway.post(target, key, headers=headers, body=body) for target, key, headers, body in requests]
 
 
+def call_tool(gateway, number):
+    call = {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": {"name": "pay", "arguments": {}}}
+    return gateway.post("/mcp", None, headers={"Authorization": "ann"}, body=call)
+
+
 def echo_target(exchange):
     exchange.read()
+    if exchange.target == "/mcp":
+        result = b'{"jsonrpc": "2.0", "id": 1, "result": {"content": [{"type": "text", "text": "paid"}]}}'
+        return exchange.respond(200, result, [("Content-Type", "application/json")])
     if "drop" in exchange.query:
         exchange.hang_up()
     status = 307 if "307" in exchange.query else 201
-    exchange.respond(status, exchange.target.encode(), [("Set-Cookie", "sessionid=1")] * ("cookie" in exchange.query))
+    cookies = [("Set-Cookie", "sessionid=1")] * ("cookie" in exchange.query)
+    return exchange.respond(status, exchange.target.encode(), cookies)

@@ -1,4 +1,4 @@
-"""Writes the files of a released format, once: pytest tests/store/pin.py. It is no part of the test suite."""
+"""Writes the records of the present format, once: pytest tests/store/pin.py. It is no part of the test suite."""
 
 import contextlib
 import json
@@ -8,24 +8,32 @@ from pathlib import Path
 
 import redis
 
-from tests.harness.gateway import checkout
+from gateway.core.records import FORMAT
 from tests.harness.processes import program
-from tests.store.kinds import KEYS_3, LOST, echo_target, send
-from tests.store.test_upgrade import RELEASES
+from tests.store.kinds import KEYS_3, LIVES, LOST, TOOL_ROUTE, call_tool, echo_target, send
+from tests.store.test_upgrade import RELEASES, upgraded
 
-COMMIT, SETTINGS, REQUESTS = RELEASES["release"]
-FILES = Path(__file__).parent / "format-3/release"
+SETTINGS, REQUESTS = upgraded(FORMAT), RELEASES[FORMAT][2]
+FILES = Path(__file__).parent / f"format-{FORMAT}/kinds"
 FOR_GOOD = 9 * 10**12
 
 
 def test_pin(launch, upstream, own_redis, shared_postgres, tmp_path):
     assert not FILES.with_suffix(".sql").exists(), "pinned records are never written again"
+    FILES.parent.mkdir(exist_ok=True)
     upstream.handler, postgres = echo_target, shared_postgres.new_database()
     for url in ("sqlite:///old.db", own_redis.url, postgres):
-        gateway = launch(env=checkout(COMMIT, tmp_path), store={"url": url, "encryption_keys": KEYS_3}, **SETTINGS)
-        assert not any(answer.code or answer.replayed for answer in send(gateway, REQUESTS))
+        gateway = launch(store={"url": url, "encryption_keys": KEYS_3}, **SETTINGS)
+        answers = zip(REQUESTS, send(gateway, REQUESTS), strict=True)
+        assert [request[0] for request, answer in answers if answer.code or answer.replayed] == []
         send(gateway, LOST)
         assert gateway.terminate() == 0
+
+        gateway = launch(store={"url": url, **LIVES}, routes=[TOOL_ROUTE])
+        for key, change in {"released": ["release"], "resolved": ["resolve", "--status", 202]}.items():
+            gateway.post("/lost?drop", key)
+            assert gateway.keys(*change, key, "--yes").returncode == 0
+        assert "result" in call_tool(gateway, 1).json and gateway.terminate() == 0
 
     with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
         names = "application_id", "user_version"

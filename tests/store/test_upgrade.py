@@ -15,18 +15,23 @@ from tests.harness.gateway import checkout, oncegate
 from tests.harness.processes import ROOT, wait_for
 from tests.store.kinds import (
     KEYS_3,
+    LIVES,
     LOST,
     PROXIED,
     REQUESTS,
     REQUESTS_2,
     REQUESTS_3,
+    REQUESTS_4,
     REQUESTS_RELEASED,
     ROUTES,
     ROUTES_2,
     ROUTES_3,
+    ROUTES_4,
     ROUTES_RELEASED,
     SHOP,
+    TOOL_ROUTE,
     UUID,
+    call_tool,
     echo_target,
     send,
 )
@@ -37,6 +42,7 @@ RELEASES = {
     1: ("0508e9c", {"routes": ROUTES}, REQUESTS),
     2: ("c3cd1d6", {"routes": ROUTES_2, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_2),
     3: (None, {"routes": ROUTES_3, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_3),
+    4: (None, {"routes": ROUTES_4, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_4),
     "release": ("d8e723c", {"routes": ROUTES_RELEASED, "trusted_proxies": ["127.0.0.1"]}, REQUESTS_RELEASED),
 }
 
@@ -83,7 +89,7 @@ def test_each_example_config_of_the_last_release_passes_the_check(tmp_path):
 def check_upgraded(gateway, upstream, version):
     before, requests = upstream.count, RELEASES[version][2]
     for (target, *_), answer in zip(requests, send(gateway, requests), strict=True):
-        is_webhook = any(target.startswith(route["path"]) and "preset" in route for route in ROUTES_RELEASED)
+        is_webhook = any(target.startswith(route["path"]) and "preset" in route for route in ROUTES_4)
         assert (answer.replayed, answer.body) == (True, b"" if is_webhook else target.encode()), target
     assert send(gateway, LOST[:1])[0].code == "outcome_unknown"
     # The old records still refuse another request and another caller, and a refreshed token runs nothing.
@@ -139,7 +145,7 @@ def test_an_old_releases_records_replay(launch, launch_old, upstream, store, ver
     check_upgraded(launch(store=store, **upgraded(version)), upstream, version)
 
 
-@pytest.mark.parametrize(("version", "kind"), [*STORES, *itertools.product([3], KINDS)])
+@pytest.mark.parametrize(("version", "kind"), [*STORES, *itertools.product([3, 4], KINDS)])
 def test_its_frozen_records_replay(launch, upstream, request, tmp_path, version, kind):
     files = Path(__file__).parent / ("format-3/release" if version == "release" else f"format-{version}/kinds")
     if kind == "sqlite":
@@ -153,6 +159,16 @@ def test_its_frozen_records_replay(launch, upstream, request, tmp_path, version,
     else:
         url = request.getfixturevalue("shared_postgres").new_database(Path(f"{files}-postgres.sql").read_text())
     check_upgraded(launch(store={"url": url, "encryption_keys": KEYS_3}, **upgraded(version)), upstream, version)
+    if version == 4:
+        check_lives(launch(store={"url": url, **LIVES}, routes=[TOOL_ROUTE]), upstream)
+
+
+def check_lives(gateway, upstream):
+    before, resolved, result = upstream.count, gateway.post("/lost?drop", "resolved"), call_tool(gateway, 2).json
+    assert (resolved.status, resolved.header("Oncegate-Settled")) == (202, "operator")
+    assert (result["id"], result["result"]["content"][-1]["text"], upstream.count) == (2, "paid", before)
+    (released,) = gateway.admin("GET", "/keys/released").json["records"]
+    assert (released["state"], len(released["history"])) == ("released", 1)
 
 
 @pytest.fixture

@@ -1,7 +1,15 @@
 """The docs stay in step with the code."""
 
+import json
 import re
+import shlex
+import textwrap
 
+import typer
+from ruamel.yaml import YAML
+
+from gateway.cli.example import example
+from gateway.cli.main import app
 from gateway.config.loading import Sources
 from gateway.config.presets import PRESETS
 from gateway.config.rule_schema import RuleSettings
@@ -41,9 +49,54 @@ def test_each_recipe_is_listed():
     assert all(file.name in page("recipes") for file in ROOT.glob("config/examples/*.yaml"))
 
 
-def test_the_first_config_of_the_reference_loads(tmp_path):
-    (tmp_path / "c.yaml").write_text(re.search(r"```yaml\n(.*?)```", page("configuration"), re.DOTALL)[1])
-    assert Sources(tmp_path / "c.yaml", {}, {"ONCEGATE_ADMIN_TOKEN": "t" * 32}).load().routes
+def blocks(language):
+    texts = (file.read_text() for file in PAGES)
+    return [textwrap.dedent(one) for text in texts for one in re.findall(rf"(?s)```{language}\n(.*?) *```", text)]
+
+
+def commands(program):
+    """The words of each command in a shell block, or between backticks."""
+    inline = [one for file in PAGES for one in re.findall(r"(?<!`)`([^`]+)`(?!`)", file.read_text())]
+    lines = [line for block in blocks("sh") for line in block.replace("\\\n", " ").split("\n")]
+    found = (re.search(rf"(?:^|/bin/|{{ ){program} ([^>&#]*)", " ".join(line.split())) for line in inline + lines)
+    return [shlex.split(re.sub(r"[][]", "", one[1])) for one in found if one]
+
+
+def test_every_config_loads(tmp_path):
+    (tmp_path / "sent-before.html").touch()
+    assert len(blocks("yaml")) > 15
+    for text in blocks("yaml"):
+        config = YAML(typ="safe").load(re.sub(r"\$\{\w+\}", "t" * 32, text))
+        config = {"defaults": config} if "errors" in config else config
+        (tmp_path / "c.yaml").write_text(json.dumps({"upstream": "http://127.0.0.1:3000"} | config))
+        assert Sources(tmp_path / "c.yaml", {}, {}).load().upstream, text
+
+
+def test_every_command_has_the_names_and_options_that_it_is_shown_with(capsys):
+    assert len(commands("oncegate")) > 60
+    for words in commands("oncegate"):
+        command, rest = typer.main.get_command(app), words
+        while hasattr(command, "commands") and rest and not rest[0].startswith("-"):
+            command, rest = command.commands[rest[0]], rest[1:]
+        options = {name for one in command.params for name in one.opts}
+        assert {word for word in rest if word.startswith("-")} <= options, words
+        if words[0] == "example" and rest and rest != ["NAME"]:
+            example(rest[0])
+            assert capsys.readouterr().out, words
+
+
+def test_every_make_target_exists():
+    targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())
+    assert commands("make") and {words[0] for words in commands("make")} <= set(targets)
+
+
+def test_the_story_of_a_request_names_functions_that_exist():
+    story = " ".join(page("architecture").partition("## Checking")[0].split())
+    named = re.findall(r"`([\w.]+)` in `([\w/]+\.py)`", story)
+    assert len(named) > 15
+    for name, file in named:
+        source = (ROOT / "gateway" / file).read_text()
+        assert all(re.search(rf"(def|class) {part}\b", source) for part in name.split(".")), name
 
 
 def test_the_fences_roll_back_on_each_client_error_that_releases_a_key():
