@@ -20,29 +20,35 @@ def test_killed_again_and_again_under_load_it_applies_nothing_twice(shop, launch
     gateway = launch(file=shop.config)
     hows, numbers, answers, enough = handlers(shop), itertools.count(), {}, threading.Event()
 
+    def order(how, number, query=""):
+        def final():
+            answer = gateway.post(
+                f"/orders?how={how}{query}", f"k{number}", headers={"X-Api-Key": "a"}, body={"item": f"{how}.{number}"}
+            )
+            return not answer.code and answer
+
+        answers[how, number] = wait_for(final, 60, ignoring=IncompleteRead)
+
     def customer():
         while not enough.is_set() and (number := next(numbers)) < 5000:
-            how = hows[number % len(hows)]
+            order(hows[number % len(hows)], number)
 
-            def final(how=how, number=number):
-                answer = gateway.post(
-                    f"/orders?how={how}", key=f"k{number}", headers={"X-Api-Key": "a"}, body={"item": f"{how}.{number}"}
-                )
-                return not answer.code and answer
-
-            answers[how, number] = wait_for(final, 60, ignoring=IncompleteRead)
-
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(9) as pool:
         customers = [pool.submit(customer) for _ in range(8)]
         try:
             for _ in range(3):
-                goal = len(answers) + 2 * len(hows)
-                wait_for(lambda goal=goal: len(answers) >= goal, 60)
+                goal, stalled = len(answers) + 2 * len(hows), shop.stalled()
+                # A fast app may be idle when it is killed, so one order waits inside its transaction.
+                shop.stall.touch()
+                customers.append(pool.submit(order, hows[0], next(numbers), "&stall=inside"))
+                wait_for(lambda goal=goal, stalled=stalled: len(answers) >= goal and shop.stalled() > stalled, 60)
                 shop.app.kill()
+                shop.stall.unlink()
                 shop.app.start()
+                customers[-1].result()
         finally:
             enough.set()
-    assert [customer.result() for customer in customers] == [None] * 8
+    assert [customer.result() for customer in customers] == [None] * 11
 
     expected = [f"{how}.{number}{ending}" for how, number in answers for ending in with_a_key(shop, how)[1]]
     assert shop.items() == sorted(expected)
@@ -53,7 +59,7 @@ def test_killed_again_and_again_under_load_it_applies_nothing_twice(shop, launch
     assert not gateway.events("unfenced")
     wait_for(lambda: gateway.metric("unknown_keys") == 0)
     caught = gateway.metric("settled_total") - sum(answer.status == 500 for answer in answers.values())
-    assert caught > 0
+    assert caught >= 3
     record_property("operations", len(answers))
     record_property("caught_by_a_kill", caught)
 
