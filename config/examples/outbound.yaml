@@ -8,4 +8,5 @@ upstream:
   forwarded_headers: false   # tell them nothing of your network
 routes:
   - path: /**
+    methods: [POST, PUT, PATCH, DELETE]
     require_key: true        # a service that forgets its key finds out at once

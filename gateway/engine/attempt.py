@@ -15,6 +15,7 @@ from gateway.core.decide import LastAttempt
 from gateway.core.errors import messages
 from gateway.core.http.forwarding import Delivery, without_body
 from gateway.core.http.headers import no_content, to_lines, tokens, values_of, without
+from gateway.core.http.redirects import WITHHELD, repeats_the_request
 from gateway.core.http.request import Request
 from gateway.core.life import EFFECTS, Outcome, outcome_of
 from gateway.core.outcomes import MAX_JUDGED, ResponseToJudge
@@ -185,6 +186,8 @@ class Attempt:
     async def _receive(self) -> None:
         """Judges the response, and records it if the API has acted. One that is cut says nothing."""
         exchange, outcomes = self._exchange, self._rules.outcomes
+        if 300 < exchange.status < 400:
+            self._redirect_to_the_gateway()
         try:
             body = await self._small_body() if exchange.status in outcomes.body_statuses else None
             stated = exchange.gateway_headers.get(b"oncegate-outcome")
@@ -202,6 +205,15 @@ class Attempt:
         except ResponseCut:
             return
         self._response_says = says
+
+    def _redirect_to_the_gateway(self) -> None:
+        exchange, request = self._exchange, self._keyed.facts.request
+        if repeats_the_request(exchange.status, request.method):
+            headers = self._keyed.upstream.redirects.to_the_gateway(exchange.headers, request)
+            exchange.lines = to_lines(headers)
+            if any(name == WITHHELD for name, _ in headers):
+                why = "The upstream redirects a keyed request to a place that the gateway does not serve"
+                self._log("redirect_withheld", f"{why}. Check upstream.url and the client's path", logging.WARNING)
 
     async def _record(self) -> Outcome | None:
         """Of a response whose head says that the API has acted. Its body may say otherwise."""

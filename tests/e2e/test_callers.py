@@ -434,6 +434,13 @@ def test_no_other_setting_makes_a_token_stable(launch, rules):
     assert retry(gateway, {"Authorization": "old"}, {"Authorization": "new"}) == "caller_changed"
 
 
+def test_a_dry_run_is_not_the_real_request_even_if_all_callers_are_one(launch):
+    gateway = launch(defaults={"caller": "none"})
+    for preview in ({"X-Dry-Run": "true"}, {"Prefer": "tx=rollback"}):
+        assert (retry(gateway, preview, {}), retry(gateway, preview, preview)) == ("caller_changed", "replay")
+    assert retry(gateway, {"X-User-Id": "ann", "Origin": "a"}, {"X-User-Id": "bob"}) == "replay"
+
+
 def test_a_stated_caller_who_acts_for_another_tenant_gets_no_replay(launch):
     gateway = launch(defaults={"caller": "header:X-Api-Key"})
 

@@ -4,6 +4,7 @@ import gzip
 import itertools
 import uuid
 
+import httpx
 import pytest
 
 from gateway.core.callers.names import picks_an_operation
@@ -127,6 +128,65 @@ def test_someone_elses_api_learns_nothing_of_our_network(launch, upstream, tmp_p
     ]
     assert sent == [{"host", "authorization", "x-viable", "x-request-id"}] * 2
     assert (upstream.requests[0].body, gateway.post(key=None).code) == (b"\r\nVia: body", "key_missing")
+
+
+def test_someone_elses_api_gets_each_method_once(launch, upstream, tmp_path):
+    gateway = launch("--upstream", upstream.url, file=recipe_file("outbound", tmp_path))
+    for method in ("POST", "PUT", "PATCH", "DELETE"):
+        first, again = (gateway.request(method, "/parcels/1", key=method, body={}) for _ in range(2))
+        assert again.is_replay_of(first), method
+    assert upstream.count == 4
+
+
+def test_a_client_that_follows_a_redirect_stays_behind_the_gateway(launch, upstream):
+    def add_a_slash(got):
+        if got.target.endswith("/"):
+            return upstream.default(got)
+        got.read()
+        return got.respond(307, b"", [("Location", f"http://{got.header('Host')}{got.target}/")])
+
+    upstream.handler = add_a_slash
+    gateway = launch(upstream={"url": f"{upstream.url}/v1", "host_header": "upstream"})
+    with httpx.Client(base_url=gateway.url, follow_redirects=True, trust_env=False) as service:
+        paths = "/parcels", "/parcels", "/parcels/"
+        first, again, exact = (service.post(path, json={}, headers={"Idempotency-Key": "k"}) for path in paths)
+    assert (first.status_code, again.json()["code"], exact.content) == (201, "key_reused", first.content)
+    assert [got.target for got in upstream.requests].count("/v1/parcels/") == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "location", "ours", "theirs"),
+    [
+        ("POST", 308, "{api}/v1/a/?b=1", "/a/?b=1", "/a/?b=1"),
+        ("POST", 307, "{api}/v1?b", "/?b", "/?b"),
+        ("PATCH", 302, "{api}/v1/a", "/a", "/a"),
+        ("POST", 307, "{api}/v10/a", None, None),
+        ("POST", 307, "{api}/v1//elsewhere.example/a", None, None),
+        ("POST", 307, "https://eu.api.example/a", "same", None),
+        ("POST", 307, "//eu.api.example/a", "same", None),
+        ("POST", 307, "http://[", "same", None),
+        ("POST", 307, "{gateway}/a", "same", "same"),
+        ("POST", 307, "/v1/a", "same", "same"),
+        ("POST", 302, "{api}/v1/a", "same", "same"),
+        ("PATCH", 303, "https://bank.example/pay", "same", "same"),
+    ],
+)
+def test_no_redirect_sends_a_keyed_request_round_the_gateway(launch, upstream, method, status, location, ours, theirs):
+    def redirect(got):
+        got.read()
+        got.respond(status, b"", [("Location", place)])
+
+    upstream.handler, url = redirect, f"{upstream.url}/v1"
+    routes = [{"path": "/theirs", "upstream": {"url": url, "forwarded_headers": False}}]
+    gateway = launch(upstream=url, routes=routes)
+    place = location.format(api=upstream.url, gateway="http://gateway.test")
+    for path, expected in ("/ours", ours), ("/theirs", theirs):
+        for _ in range(2):
+            answer = gateway.request(method, path, headers={"Host": "gateway.test"}, key=path, body={})
+            assert (answer.status, answer.header("Location")) == (status, place if expected == "same" else expected)
+            assert answer.header("Oncegate-Withheld-Location") == (None if expected else place)
+    if theirs is None:
+        wait_for(lambda: gateway.events("redirect_withheld"))
 
 
 def test_a_resolved_body_must_be_compressed_as_it_says(launch, tmp_path):

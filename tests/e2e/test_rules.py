@@ -32,8 +32,7 @@ def test_jwt_with_a_secret_and_another_claim(launch, upstream):
         {"Authorization": "Bearer \xff.\xff."}, {"Authorization": "Basic YTpi"}, {},
     ):  # fmt: skip
         assert gateway.post(headers=forged).code == "caller_unverified", forged
-    assert not gateway.post(headers=bearer(SECRET, "HS256", org=7, iss="another issuer")).replayed
-    assert upstream.count == 2
+    assert upstream.count == 1
 
 
 def test_jwt_with_public_keys_is_not_fooled_into_hmac(launch, tmp_path):

@@ -59,6 +59,34 @@ def test_one_sub_in_two_tenants_is_refused_or_else_two_callers(launch, upstream,
     assert "`caller.jwt.claim`" in oncegate("report", "--admin", gateway.admin_url).stdout
 
 
+def test_a_user_whose_issuer_has_moved_or_spells_them_anew_is_no_new_user(launch, upstream, issuer):
+    def settings(**jwt):
+        return {"defaults": {"caller": {"jwt": {"jwks_url": issuer.url, **jwt}}}, "store": {"url": "sqlite:///keys.db"}}
+
+    before, after, any_issuer = launch(**settings(issuer="old")), launch(**settings(issuer="new")), launch(**settings())
+    first = before.post(headers=issuer.bearer(iss="old"))
+    for gateway in (after, any_issuer):
+        assert gateway.post(headers=issuer.bearer(iss="new")).code == "caller_changed"
+    assert any_issuer.post(headers=issuer.bearer(iss="old")).is_replay_of(first)
+    assert any_issuer.post(headers=issuer.bearer(sub=7)).status == 201
+    assert any_issuer.post(headers=issuer.bearer(sub="7")).code == "caller_changed"
+    assert upstream.count == 2
+
+    apart = launch(**settings(claim=["iss", "sub"]))
+    assert [apart.post(key="k2", headers=issuer.bearer(iss=name)).replayed for name in "aba"] == [False, False, True]
+
+
+def test_no_replay_goes_to_a_token_for_another_world(launch, issuer):
+    gateway = launch(defaults={"caller": {"jwt": {"jwks_url": issuer.url}}})
+    for claim in ("companies", "realm", "business_id", "customerId", "impersonator", "livemode"):
+        first = gateway.post(key=claim, headers=issuer.bearer(**{claim: ["a"]}))
+        assert gateway.post(key=claim, headers=issuer.bearer(**{claim: ["b"]})).code == "caller_changed", claim
+        assert gateway.post(key=claim, headers=issuer.bearer(**{claim: ["a"]})).is_replay_of(first)
+    # Keycloak's has the user's roles, which may change at any refresh.
+    first = gateway.post(headers=issuer.bearer(realm_access={"roles": ["a"]}))
+    assert gateway.post(headers=issuer.bearer(realm_access={"roles": ["b"]})).is_replay_of(first)
+
+
 def test_the_log_the_report_and_the_console_say_why_a_token_is_refused(launch, upstream, issuer):
     def serves(exchange):
         pages = {"/html": b"<p>Sign in</p>", "/about": b'{"jwks_uri": "/keys"}', "/other": b"{}"}

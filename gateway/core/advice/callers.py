@@ -60,6 +60,8 @@ def _advice(facts: Facts, match: CallerMatch, *, collision: bool) -> Advice:
                 "If one user's id is found in several tenants, list the tenant's claim in `caller.jwt.claim` too",
                 None,
             )
+        if any(field == ("claim", b"iss") for field in differs):
+            return "Their tokens had two issuers. If the issuer has moved, such refusals end with the old keys", None
         return _NEW_KEYS, None
     if sender := for_its_sender(facts.request, facts.rules):
         return sender

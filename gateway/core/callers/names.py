@@ -150,9 +150,9 @@ _CHANGING = re.compile(rb"authorization|token|session|jwt|^cookie$")
 _API_KEY = re.compile(rb"api-?key$")
 _LASTING_ID = re.compile(rb"(user|tenant|account|customer|org|organization|merchant|workspace|project)-id$")
 # One user, or one app's token, can act for several of these. A name that is wrongly here only costs a refusal.
-_TENANT = r"tenant|account|acct|workspace|company|team|project|merchant|shop|store|(?<![a-z])org"
-# `tid` is Microsoft's, `o` Clerk's and `dest` Shopify's, and `act` names who acts for the subject.
-_TENANT_CLAIM = re.compile(rf"(?i:{_TENANT}|^(tid|o|dest|act)$)|Org")
+_TENANT = r"tenant|account|acct|workspace|company|companies|business|team|project|merchant|shop|store|(?<![a-z])org"
+# `tid` is Microsoft's, `o` Clerk's and `dest` Shopify's. `act` names who acts for the subject.
+_TENANT_CLAIM = re.compile(rf"(?i:{_TENANT}|customer|impersonat|^(tid|o|dest|act|realm|livemode)$)|Org")
 _TENANT_COOKIE = re.compile(_TENANT.encode(), re.IGNORECASE)
 _FOR_WHOM = rb"user|customer|partner|behalf|impersonat|act-?as|sudo|role|profile|paypal-auth-assertion"
 _PICKS_AN_OPERATION = (

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mypy_extensions import mypyc_attr
 
 from gateway.core.cached import cached
-from gateway.core.callers.names import Kind, is_lasting, is_new_each_time, kind_of_name, steers
+from gateway.core.callers.names import Kind, is_lasting, is_new_each_time, kind_of_name, picks_an_operation, steers
 from gateway.core.digest import digest
 from gateway.core.http.headers import TOKEN, cookies
 from gateway.core.http.request import Request
@@ -64,6 +64,7 @@ class Caller:
     # order, which can decide who logs in.
     fields: dict[bytes, bytes]
     guest: bool = False  # the default rule has found no credential
+    older_name: Any = None  # its name in formats 1 to 3, if it has a JWT
 
 
 def parse_field(text: str) -> FieldName:
@@ -121,8 +122,11 @@ class CallerRule:
         """For the rules that need nothing but the request."""
         if self.kind == "credentials":
             return self.default_caller(request)
+        if self.kind == "none":  # anyone may have the response, but a dry run's is not the real request's
+            names = filter(picks_an_operation, _steering("header", tuple(request.fields), self.harmless))
+            return Caller(None, {LETTERS["header"] + name: b"\n".join(request.fields[name]) for name in names})
         fields = {field.label: b"\n".join(_required(field, request)) for field in self.ordered}
-        return self.named(sorted(fields.items()), fields, request) if fields else Caller(None, {})
+        return self.named(sorted(fields.items()), fields, request)
 
     def named(self, name: object, fields: dict[bytes, bytes], request: Request) -> Caller:
         """A stated caller. The fields that steer its request don't name it, but a retry must repeat them."""

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from gateway.config.certificates import client_context
 from gateway.config.upstream_schema import UpstreamSettings
 from gateway.core.http.forwarding import Delivery, forwarded_head, without_forwarding
+from gateway.core.http.redirects import Redirects, origin_of
 from gateway.core.http.request import Request
 from gateway.http.client.exchange import Exchange, Owner
 from gateway.http.client.instances import Instance, InstanceGroup
@@ -44,6 +45,10 @@ class Upstream:
         own_name = (settings.host_header or ("upstream" if tls else "preserve")).lower() == "upstream"
         self._host = self._authority if own_name else settings.fixed_host  # None keeps the client's
         self._host_per_instance = own_name and len(self.groups) > 1
+        scheme = "https" if tls else "http"
+        names = [url.authority for url in settings.urls if url.port] + ([self._host] if self._host else [])
+        origins = frozenset(origin_of(urlsplit(f"{scheme}://{name.decode()}")) for name in names)
+        self.redirects = Redirects(origins, scheme, self.prefix, is_foreign=not settings.forwarded_headers)
 
     @classmethod
     def serving(cls, url: str) -> "Upstream":

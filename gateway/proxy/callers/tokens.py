@@ -46,8 +46,7 @@ _IF_MISSING = {
 
 class _Verified(NamedTuple):
     expires: float
-    name: object
-    fields: dict[bytes, bytes]
+    caller: Caller
 
 
 class JwtCallers:
@@ -71,7 +70,9 @@ class JwtCallers:
             known = verified[name] = await self._examine(token)
             if len(verified) > _REMEMBERED:
                 del verified[next(iter(verified))]
-        return self._rule.named(known.name, dict(known.fields), request)
+        caller = self._rule.named(known.caller.name, dict(known.caller.fields), request)
+        caller.older_name = known.caller.older_name
+        return caller
 
     async def _examine(self, token: bytes) -> _Verified:
         try:
@@ -81,8 +82,8 @@ class JwtCallers:
                 raise jwt.ImmatureSignatureError
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
             raise _refusal(error) from None
-        name, fields = caller_in(claims, self._rule.fields, compares_audience=self._settings.audience is None)
-        return _Verified(expires, name, fields)
+        caller = caller_in(claims, self._rule.fields, compares_audience=self._settings.audience is None)
+        return _Verified(expires, caller)
 
     async def _verify(self, token: bytes) -> dict[str, Any]:
         if self._key_set is None:

@@ -92,7 +92,8 @@ def caller_in(version: int, request: Request, rule: CallerRule, today: Caller) -
     if rule.kind == "credentials":
         return default_caller_in(version, request, rule)
     if rule.kind in ("jwt", "auth"):
-        return Caller(today.name, {label: value for label, value in today.fields.items() if label == b"taud"})
+        audience = {label: value for label, value in today.fields.items() if label == b"taud"}
+        return Caller(today.older_name or today.name, audience)
     values = {field: field.values(request) for field in sorted(set(rule.fields))}
     if version == 3 and (mesh := FieldName("header", CLIENT_CERTIFICATE)) in values:
         values[mesh] = list(map(workloads, values[mesh]))
