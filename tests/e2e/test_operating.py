@@ -189,6 +189,19 @@ def test_no_redirect_sends_a_keyed_request_round_the_gateway(launch, upstream, m
         wait_for(lambda: gateway.events("redirect_withheld"))
 
 
+@pytest.mark.parametrize(
+    ("host", "authority"), [("api.test:99999", "api.test:99999"), ("[1.2]", None), ("API.test", "u@api.test:80")]
+)
+def test_any_fixed_host_is_sent_and_known_in_a_redirect(launch, upstream, host, authority):
+    def redirect(got):
+        got.read()
+        got.respond(307, b"", [("Location", f"http://{authority}/a" if authority else "/a")])
+
+    upstream.handler = redirect
+    answer = launch(upstream={"url": upstream.url, "host_header": host}).post()
+    assert (upstream.requests[0].header("Host"), answer.header("Location")) == (host, "/a")
+
+
 def test_a_resolved_body_must_be_compressed_as_it_says(launch, tmp_path):
     gateway, file = launch(), tmp_path / "body"
     gateway.post("/?drop")

@@ -1,19 +1,18 @@
 """A client that follows a redirect with its request must come back to the gateway, or nothing protects that request."""
 
 from typing import NamedTuple
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import urlsplit
 
 from gateway.core.http.headers import Headers
 from gateway.core.http.request import Request
 
 WITHHELD = b"Oncegate-Withheld-Location"
-_PORTS = {"http": 80, "https": 443}
-
-Origin = tuple[str, str | None, int | None]
+_USUAL_PORT = {"http": ":80", "https": ":443"}
 
 
-def origin_of(url: SplitResult) -> Origin:
-    return url.scheme, url.hostname, url.port or _PORTS.get(url.scheme)
+def origin_of(scheme: str, authority: str) -> str:
+    host = authority.rpartition("@")[2].lower().removesuffix(":")
+    return f"{scheme}://{host.removesuffix(_USUAL_PORT.get(scheme, ''))}"
 
 
 def repeats_the_request(status: int, method: str) -> bool:
@@ -24,7 +23,7 @@ def repeats_the_request(status: int, method: str) -> bool:
 class Redirects(NamedTuple):
     """Of one upstream."""
 
-    origins: frozenset[Origin]  # under which the API knows itself
+    origins: frozenset[str]  # under which the API knows itself
     scheme: str
     prefix: str
     is_foreign: bool  # it is someone else's API, so none of its other hosts has a gateway of ours
@@ -36,7 +35,7 @@ class Redirects(NamedTuple):
         name, value = header
         try:
             url = urlsplit(value.decode("latin-1"), self.scheme)
-            if url.netloc and origin_of(url) in self.origins:
+            if origin_of(url.scheme, url.netloc) in self.origins:
                 path = url.path.removeprefix(self.prefix) or "/"
                 # A client would take the rest of "//host" or "/\host" for a host.
                 if not f"{url.path}/".startswith(f"{self.prefix}/") or path[1:2] in ("/", "\\"):

@@ -47,7 +47,7 @@ class Upstream:
         self._host_per_instance = own_name and len(self.groups) > 1
         scheme = "https" if tls else "http"
         names = [url.authority for url in settings.urls if url.port] + ([self._host] if self._host else [])
-        origins = frozenset(origin_of(urlsplit(f"{scheme}://{name.decode()}")) for name in names)
+        origins = frozenset(origin_of(scheme, name.decode()) for name in names)
         self.redirects = Redirects(origins, scheme, self.prefix, is_foreign=not settings.forwarded_headers)
 
     @classmethod
